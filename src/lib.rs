@@ -73,13 +73,23 @@
 
 #[macro_use]
 mod macros;
-
-mod drain;
 #[cfg(any(feature = "net", feature = "shutdown", feature = "worker"))]
 #[macro_use]
 mod log;
+
+#[cfg(feature = "shutdown")]
+mod budget;
+mod drain;
+#[cfg(all(unix, feature = "hyper", feature = "shutdown"))]
+mod inherit;
+#[cfg(feature = "shutdown")]
+mod os;
+#[cfg(feature = "shutdown")]
+mod report;
 #[cfg(all(feature = "hyper", feature = "shutdown"))]
 mod serve;
+#[cfg(feature = "net")]
+mod socket;
 mod sync;
 
 pub mod http;

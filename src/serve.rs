@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use socket2::Socket;
 
-use crate::net::queue::Ownership;
 use crate::server::{Address, Bind, Running, StartError, Supervisor};
+use crate::socket::queue::Ownership;
 use crate::{Drain, Server, Shutdown};
 
 impl Shutdown {

@@ -7,10 +7,10 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 #[cfg(feature = "hyper")]
 use super::meter::Meter;
-use super::side::Side;
-use super::socket::Backlog;
 use super::stock::Lifecycle;
 use crate::Drain;
+use crate::socket::kernel::Backlog;
+use crate::socket::side::Side;
 
 /// A counted connection, over any IO. Put it directly on the socket, beneath TLS.
 ///

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use socket2::Socket;
 
-use super::accept::Accept;
 use super::listener::Listener;
-use super::queue::{Ownership, already_closed};
 use crate::Drain;
+use crate::socket::accept::Accept;
+use crate::socket::queue::{Ownership, already_closed};
 
 /// Keeps a listening socket open for a successor in the same process. Returned by
 /// [`Listener::handover`].

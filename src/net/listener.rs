@@ -7,11 +7,11 @@ use std::{fmt, io};
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
-use super::accept::Accept;
 use super::connection::Connection;
-use super::queue::{Ownership, Queue, already_closed};
 use super::stock::{Closed, Lifecycle};
-use super::timeouts::KERNEL_CHECK;
+use crate::socket::accept::Accept;
+use crate::socket::queue::{Ownership, Queue, already_closed};
+use crate::socket::timeouts::KERNEL_CHECK;
 use crate::{Drain, Phase, Wait};
 
 /// Accepts [`Connection`]s until [`Phase::Closing`], then empties its accept queue and closes.

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll, Waker};
 
-use super::side::{Side, cut_error};
-use super::socket::{self, Backlog, Io};
 use crate::drain::{Link, LinkKind, State};
+use crate::socket::kernel::{self, Backlog, Io};
+use crate::socket::side::{Side, cut_error};
 use crate::sync::{Arc, Mutex};
 
 /// The counts are written by one task at a time, and read by that task or after a lock.
@@ -155,7 +155,7 @@ impl Meter {
             Mode::Counting | Mode::Peeked(_) => {}
             // The input comes last, so that the least time passes between it and a FIN.
             Mode::Peeking => {
-                shared.mode = Mode::Peeked(self.peek_at(Backlog::of(io), socket::unread(io)))
+                shared.mode = Mode::Peeked(self.peek_at(Backlog::of(io), kernel::unread(io)))
             }
             Mode::Upgraded => shared.wakers[side as usize] = Some(cx.waker().clone()),
             Mode::Aborted => return Err(cut_error()),

@@ -17,30 +17,21 @@
 //! Under TLS, axum's and tonic's connections cannot be read from beneath. There the promise covers
 //! only the requests that have reached the layer.
 
-mod accept;
-pub(crate) mod alarm;
 mod connection;
-#[cfg(target_os = "linux")]
-mod diag;
 mod handover;
-pub(crate) mod linger;
 mod listener;
 #[cfg(feature = "hyper")]
 pub(crate) mod meter;
-pub(crate) mod queue;
-pub(crate) mod side;
-pub(crate) mod socket;
 pub(crate) mod stock;
-pub(crate) mod timeouts;
 pub(crate) mod uncounted;
 
-pub use self::accept::Accept;
 pub use self::connection::Connection;
 pub use self::handover::Handover;
 pub use self::listener::Listener;
 pub use self::stock::Closed;
 #[cfg(feature = "axum")]
 pub use self::stock::{AxumListener, WithConnectInfo};
+pub use crate::socket::accept::Accept;
 // These are part of the server. This is only their public path, and nothing here uses them.
 #[cfg(feature = "hyper")]
 pub use crate::server::functions::{serve, serve_with};

@@ -3,9 +3,9 @@ use std::task::Context;
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::timeouts::EXEMPT_WAIT;
 use crate::Phase;
 use crate::drain::{Hold, LinkKind, Name, State, Status, WorkKind};
+use crate::socket::timeouts::EXEMPT_WAIT;
 
 pub(crate) const UNCOUNTED: Name =
     (WorkKind::Request, std::borrow::Cow::Borrowed("not counted by a DrainLayer"));

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::net::socket::Io;
+use crate::socket::kernel::Io;
 
 /// A connection before TLS and HTTP. [`Server::on_accept`](super::Server::on_accept) gets one.
 pub struct Accepted {

@@ -15,8 +15,8 @@ use super::handshake::Handshake;
 use super::lifecycle::Limits;
 use crate::drain::describe_panic;
 use crate::http::{DrainLayer, NoExemptions, Unavailable};
-use crate::net::queue::Ownership;
-use crate::net::timeouts::{HANDSHAKE_TIMEOUT, HEAD_TIMEOUT};
+use crate::socket::queue::Ownership;
+use crate::socket::timeouts::{HANDSHAKE_TIMEOUT, HEAD_TIMEOUT};
 use crate::{BoxError, Drain};
 
 /// Longer times are mistakes, and would come near overflowing an `Instant`.

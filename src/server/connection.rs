@@ -19,11 +19,11 @@ use super::lifecycle::{Lifecycle, Step};
 use super::service::{Owing, Peer, ResponseFuture};
 use super::transport::Transport;
 use crate::drain::Until;
-use crate::net::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger};
-use crate::net::side::starts_a_request;
-use crate::net::socket::Io;
-use crate::net::timeouts::{LingerTimeouts, peer_wait};
 use crate::net::uncounted::UNCOUNTED;
+use crate::socket::kernel::Io;
+use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger};
+use crate::socket::side::starts_a_request;
+use crate::socket::timeouts::{LingerTimeouts, peer_wait};
 use crate::{BoxError, Phase, Wait};
 
 /// What a handshake ends with. The service is always ready.

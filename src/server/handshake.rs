@@ -15,7 +15,7 @@ use super::accepted::Accepted;
 use super::service::Peer;
 use crate::BoxError;
 use crate::net::Connection;
-use crate::net::socket::Io;
+use crate::socket::kernel::Io;
 
 pub(super) type OnAccept = Box<
     dyn Fn(Accepted) -> Pin<Box<dyn Future<Output = Result<Accepted, BoxError>> + Send>>

@@ -12,13 +12,13 @@ use tokio::time::Instant;
 use super::debts::{Debt, Debts, Flag};
 use crate::Phase;
 use crate::drain::{Link, LinkKind, State, Status, Watcher, WorkKind, scatter};
-use crate::net::alarm::Alarm;
-use crate::net::linger::UNDELIVERED;
 use crate::net::meter::{Meter, Peek};
-use crate::net::timeouts::{
+use crate::net::uncounted::{UNCOUNTED, Uncounted};
+use crate::socket::alarm::Alarm;
+use crate::socket::linger::UNDELIVERED;
+use crate::socket::timeouts::{
     KERNEL_CHECK, LAST_WRITE, LingerTimeouts, MAINTENANCE_DELAY, peer_wait,
 };
-use crate::net::uncounted::{UNCOUNTED, Uncounted};
 
 /// The most that h2 and rustls buffer between them. Output past that is no part of a response that
 /// had been queued before it, but answers to PINGs.

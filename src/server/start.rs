@@ -22,8 +22,8 @@ use super::builder::{Running, Server, Settings, Supervisor};
 use super::connection::Prepared;
 use super::error::StartError;
 use crate::http::{Exempt, Refuse};
-use crate::net::queue::Ownership;
 use crate::net::{Accept, Listener};
+use crate::socket::queue::Ownership;
 use crate::{BoxError, Drain};
 
 /// A server that has started. It runs on if this is dropped.

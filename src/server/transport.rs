@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::debts::{Debts, Flag};
-use crate::net::side::HTTP2_PREFACE;
+use crate::socket::side::HTTP2_PREFACE;
 
 /// The IO that hyper gets, above TLS.
 ///

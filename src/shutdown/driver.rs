@@ -24,21 +24,21 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::budget::delay::Delay;
-use super::budget::duration::rounded;
-use super::budget::timeline::{Timeline, earlier};
-use super::budget::times::{ABORT_WAIT, PROGRESS_PERIOD, VERDICT_TIME};
-use super::budget::traffic::{self, Traffic};
 use super::inner::{Inner, Startup, Step};
 use super::parts::hook::Hooks;
 use super::parts::registry::Role;
 use super::parts::stages::Stage;
 use super::process::is_interactive;
-use super::report::advice;
-use super::report::cause::Cause;
-use super::report::entries::{HookOutcome, HookReport};
-use super::report::summary::{PhaseTime, Report};
+use crate::budget::delay::Delay;
+use crate::budget::duration::rounded;
+use crate::budget::timeline::{Timeline, earlier};
+use crate::budget::times::{ABORT_WAIT, PROGRESS_PERIOD, VERDICT_TIME};
+use crate::budget::traffic::{self, Traffic};
 use crate::drain::{Drain, Event, LinkKind, Phase, Until, WorkKind, printable};
+use crate::report::advice;
+use crate::report::cause::Cause;
+use crate::report::entries::{HookOutcome, HookReport};
+use crate::report::summary::{PhaseTime, Report};
 use crate::sync::Mutex;
 
 /// Sees a stop through. The first stage must have reached `LameDuck`.

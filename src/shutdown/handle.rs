@@ -4,19 +4,19 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
-use super::budget::error::SetupError;
-use super::budget::plan::Plan;
-use super::budget::settings::Budget;
 use super::inner::{Inner, Parent, label};
-use super::os::signals;
-use super::os::watchdog::Watchdog;
 use super::parts::outcome::Outcome;
-use super::report::cause::Cause;
-#[cfg(feature = "serde")]
-use super::report::status::StatusService;
-use super::report::summary::Report;
 use super::{driver, process, startup};
+use crate::budget::error::SetupError;
+use crate::budget::plan::Plan;
+use crate::budget::settings::Budget;
 use crate::drain::{Drain, WorkKind};
+use crate::os::signals;
+use crate::os::watchdog::Watchdog;
+use crate::report::cause::Cause;
+#[cfg(feature = "serde")]
+use crate::report::status::StatusService;
+use crate::report::summary::Report;
 
 /// Runs servers, workers and tasks, and stops them in order within one deadline.
 ///

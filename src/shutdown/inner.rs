@@ -6,19 +6,19 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::{OnceCell, watch};
 use tokio::time::Instant;
 
-use super::budget::plan::Plan;
-use super::budget::timeline::Timeline;
-use super::budget::times::HURRIED_CLEANUP;
-use super::os::systemd;
-use super::os::watchdog::Watchdog;
 use super::parts::hook::Hooks;
 use super::parts::registry::Registry;
 use super::parts::stages::{Stages, StagesHold};
-use super::report::advice::Scope;
-use super::report::cause::Cause;
-use super::report::entries::Work;
-use super::report::snapshot::Snapshot;
+use crate::budget::plan::Plan;
+use crate::budget::timeline::Timeline;
+use crate::budget::times::HURRIED_CLEANUP;
 use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
+use crate::os::systemd;
+use crate::os::watchdog::Watchdog;
+use crate::report::advice::Scope;
+use crate::report::cause::Cause;
+use crate::report::entries::Work;
+use crate::report::snapshot::Snapshot;
 use crate::sync::Mutex;
 
 pub(super) struct Inner {
@@ -48,9 +48,9 @@ pub(super) struct Inner {
     #[cfg(feature = "metrics")]
     pub(super) metered: OnceLock<()>,
     #[cfg(all(unix, feature = "hyper"))]
-    pub(super) sockets: super::parts::sockets::Sockets,
+    pub(super) sockets: crate::inherit::sockets::Sockets,
     #[cfg(all(unix, feature = "hyper"))]
-    pub(super) predecessor: super::parts::predecessor::Predecessor,
+    pub(super) predecessor: crate::inherit::predecessor::Predecessor,
     #[cfg(all(unix, feature = "restart"))]
     pub(super) restarts: OnceLock<()>,
 }
@@ -283,7 +283,7 @@ impl Inner {
         #[cfg(feature = "metrics")]
         if self.metered.get().is_some() {
             let elapsed = self.stop().map(|stop| stop.timeline.start.elapsed()).unwrap_or_default();
-            super::report::metrics::publish(&self.snapshot(), self.child_name(), elapsed);
+            crate::report::metrics::publish(&self.snapshot(), self.child_name(), elapsed);
         }
     }
 
@@ -291,10 +291,10 @@ impl Inner {
     pub(super) async fn keep_publishing_metrics<T>(&self) -> T {
         #[cfg(feature = "metrics")]
         if self.metered.get().is_some() {
-            super::report::metrics::describe();
+            crate::report::metrics::describe();
             loop {
                 self.publish_metrics();
-                tokio::time::sleep(super::budget::times::METRICS_PERIOD).await;
+                tokio::time::sleep(crate::budget::times::METRICS_PERIOD).await;
             }
         }
         std::future::pending().await

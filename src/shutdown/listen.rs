@@ -4,7 +4,7 @@ use socket2::{SockAddr, Socket};
 
 use super::handle::Shutdown;
 use crate::drain::{Drain, Phase, Status};
-use crate::net::queue::Ownership;
+use crate::socket::queue::Ownership;
 
 impl Shutdown {
     /// Takes the socket that was passed to the process for the server `name`.

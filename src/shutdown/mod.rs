@@ -11,11 +11,6 @@
 //! - The *verdict* is the last line of the log. It says whether anything was lost.
 
 // Each module imports only from those above it.
-mod budget;
-
-mod report;
-
-mod os;
 mod parts;
 
 mod inner;
@@ -34,17 +29,17 @@ mod register;
 #[cfg(all(unix, feature = "restart"))]
 mod restart;
 
-pub use self::budget::error::SetupError;
-pub use self::budget::settings::Budget;
 pub use self::handle::Shutdown;
 pub use self::parts::check::Check;
 pub use self::parts::hook::Hook;
 pub use self::parts::outcome::Outcome;
 pub use self::parts::task::Task;
-pub use self::report::cause::Cause;
-pub use self::report::entries::{Failure, HookOutcome, HookReport, Work};
-#[cfg(feature = "serde")]
-pub use self::report::status::StatusService;
-pub use self::report::summary::Report;
-pub use self::report::verdict::UncleanStop;
+pub use crate::budget::error::SetupError;
+pub use crate::budget::settings::Budget;
 pub use crate::drain::WorkKind;
+pub use crate::report::cause::Cause;
+pub use crate::report::entries::{Failure, HookOutcome, HookReport, Work};
+#[cfg(feature = "serde")]
+pub use crate::report::status::StatusService;
+pub use crate::report::summary::Report;
+pub use crate::report::verdict::UncleanStop;

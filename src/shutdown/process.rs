@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use super::budget::plan::Plan;
-use super::budget::platform::{Environment, Process};
 use super::inner::{Inner, Step};
-use super::os::signals::{Disposition, Kind};
-use super::report::cause::Cause;
+use crate::budget::plan::Plan;
+use crate::os::environment::{Environment, Process};
+use crate::os::signals::{Disposition, Kind};
+use crate::report::cause::Cause;
 
 /// Whether an interrupt comes from a person, who has no load balancer to wait for.
 pub(super) fn is_interactive(plan: &Plan) -> bool {
@@ -17,7 +17,7 @@ pub(super) fn is_interactive(plan: &Plan) -> bool {
 /// Takes what was passed to the process. This is done early, before any child could inherit it.
 #[cfg(all(unix, feature = "hyper"))]
 pub(super) fn inherit(inner: &Inner) {
-    inner.sockets.offer(super::os::passed::receive().map(|(sockets, channel)| {
+    inner.sockets.offer(crate::inherit::passed::receive().map(|(sockets, channel)| {
         channel.into_iter().for_each(|channel| inner.predecessor.expect(channel));
         sockets
     }));
@@ -41,7 +41,7 @@ pub(super) fn stop_on_signal(
             Kind::RepeatedInterrupt => inner.hurry(),
             #[cfg(windows)]
             Kind::ConsoleClosing => {
-                inner.begin_with(cause, &inner.plan.within(super::budget::times::CONSOLE_GRACE));
+                inner.begin_with(cause, &inner.plan.within(crate::budget::times::CONSOLE_GRACE));
             }
         }
         Disposition::Handled

@@ -7,15 +7,15 @@ use std::time::Duration;
 use signal_hook::consts::{SIGTERM, SIGUSR2};
 use tokio::sync::Notify;
 
-use super::budget::error::SetupError;
-use super::budget::times::{DEFAULT_GRACE, LONGEST, RESTART_TIMEOUT};
 use super::handle::Shutdown;
 use super::inner::{Inner, Step};
-use super::os::signals::{self, Disposition};
-use super::os::successor::{Program, Successor};
 use super::parts::registry::Role;
-use super::report::cause::Cause;
+use crate::budget::error::SetupError;
+use crate::budget::times::{DEFAULT_GRACE, LONGEST, RESTART_TIMEOUT};
 use crate::drain::Phase;
+use crate::inherit::successor::{Program, Successor};
+use crate::os::signals::{self, Disposition};
+use crate::report::cause::Cause;
 
 impl Shutdown {
     /// Restarts in place on SIGUSR2, with no refused connection and no load balancer.

@@ -4,9 +4,9 @@ use std::future::pending;
 
 use super::inner::{Inner, Startup, Step};
 use super::parts::outcome::{Outcome, catch_outcome};
-use super::report::advice;
-use super::report::cause::Cause;
 use crate::drain::{Phase, Until};
+use crate::report::advice;
+use crate::report::cause::Cause;
 
 /// Starts the parts, runs `startup`, and returns when the stop has begun.
 pub(super) async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> Startup {

@@ -7,9 +7,9 @@ use futures_util::future::BoxFuture;
 use super::inner::Inner;
 use super::parts::registry::{Registration, Role};
 use super::parts::task::Task;
-use super::report::cause::Cause;
-use super::report::entries::HookOutcome;
 use crate::drain::{Link, LinkKind, Tracked, WorkKind};
+use crate::report::cause::Cause;
+use crate::report::entries::HookOutcome;
 
 /// Fields drop in order, so a part counts as ended only once its future is gone.
 struct Running {

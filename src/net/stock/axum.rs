@@ -15,9 +15,9 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::http::{DrainService, ResponseBody};
-use crate::net::accept::Accept;
 use crate::net::connection::Connection;
 use crate::net::listener::Listener;
+use crate::socket::accept::Accept;
 
 impl<L: Accept> axum::serve::Listener for Listener<L> {
     type Io = Connection<L::Io>;

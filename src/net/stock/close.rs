@@ -7,11 +7,11 @@ use std::io::Read;
 use super::traffic::{Claim, Response, Traffic};
 use super::wire::Wire;
 use crate::drain::{Event, State};
-use crate::net::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger, UNDELIVERED};
-use crate::net::side::starts_a_request;
-use crate::net::socket;
-use crate::net::timeouts::LingerTimeouts;
 use crate::net::uncounted::UNCOUNTED;
+use crate::socket::kernel;
+use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger, UNDELIVERED};
+use crate::socket::side::starts_a_request;
+use crate::socket::timeouts::LingerTimeouts;
 
 const REFUSAL: &[u8] =
     b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\ndrain-refused: 1\r\n\
@@ -30,7 +30,7 @@ pub(super) fn refuse_unread_request(
             (Wire::Preface(0) | Wire::Http1, Response::Unknown)
         )
         && !(traffic.is_shut_down || traffic.is_blocked || traffic.has_read_since_writing);
-    let (Some(socket), mut input) = (socket::socket_of(io).filter(|_| is_idle), [0; 24]) else {
+    let (Some(socket), mut input) = (kernel::socket_of(io).filter(|_| is_idle), [0; 24]) else {
         return;
     };
     let Ok(count @ 1..) = (&*socket).read(&mut input) else { return };

@@ -6,8 +6,8 @@ use axum::serve;
 use socket2::{SockRef, Socket};
 
 use crate::Drain;
-use crate::net::accept::{Accept, Sealed};
 use crate::net::listener::Listener;
+use crate::socket::accept::{Accept, Sealed};
 
 type Accepting<L> = Pin<Box<dyn Future<Output = (L, Accepted<L>)> + Send>>;
 type Accepted<L> = (<L as serve::Listener>::Io, <L as serve::Listener>::Addr);

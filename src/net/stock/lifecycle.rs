@@ -14,9 +14,9 @@ use super::wire::Wire;
 use crate::Phase;
 use crate::drain::{Link, LinkKind, State, Watcher};
 use crate::http::Inbox;
-use crate::net::side::{Side, cut_error};
-use crate::net::socket::Io;
 use crate::net::uncounted::Uncounted;
+use crate::socket::kernel::Io;
+use crate::socket::side::{Side, cut_error};
 use crate::sync::Arc;
 
 pub(in crate::net) struct Lifecycle {

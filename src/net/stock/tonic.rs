@@ -6,9 +6,9 @@ use futures_util::Stream;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::server::Connected;
 
-use crate::net::accept::Accept;
 use crate::net::connection::Connection;
 use crate::net::listener::Listener;
+use crate::socket::accept::Accept;
 
 /// For `serve_with_incoming_shutdown`. The stream never ends: that would make tonic shut its
 /// connections down before they have read what is on the wire.

@@ -8,9 +8,9 @@ use super::traffic::{Claim, Traffic};
 use super::wire::Wire;
 use crate::Phase;
 use crate::drain::{LinkKind, State};
-use crate::net::alarm::Alarm;
-use crate::net::socket;
-use crate::net::timeouts::{LAST_WRITE, peer_wait};
+use crate::socket::alarm::Alarm;
+use crate::socket::kernel;
+use crate::socket::timeouts::{LAST_WRITE, peer_wait};
 
 /// How far a connection has come with the requests that had arrived.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -123,7 +123,7 @@ impl Waits {
     /// Whether the server has read all that had arrived when this was first asked, or is too busy
     /// with a request to read. Later input does not count, or a flood would never be caught up with.
     fn has_caught_up(&mut self, traffic: &Traffic, io: &dyn Any) -> bool {
-        let arrived = *self.arrived.get_or_insert_with(|| traffic.read + socket::unread(io));
+        let arrived = *self.arrived.get_or_insert_with(|| traffic.read + kernel::unread(io));
         traffic.read >= arrived || !traffic.wants_input || traffic.is_blocked
     }
 }

@@ -1,7 +1,7 @@
 //! Works out from a connection's first bytes what it speaks.
 
 use super::http2::Http2;
-use crate::net::side::HTTP2_PREFACE as PREFACE;
+use crate::socket::side::HTTP2_PREFACE as PREFACE;
 
 pub(super) enum Wire {
     /// The input so far is this much of HTTP/2's preface. It starts at none.

@@ -8,8 +8,8 @@ use tokio::time::{sleep, timeout};
 
 use super::outcome::{Outcome, catch_outcome, to_outcome};
 use super::stages::Stages;
-use crate::shutdown::budget::times::{CHECK_TIME, MIN_POLL};
-use crate::shutdown::report::entries::HookOutcome;
+use crate::budget::times::{CHECK_TIME, MIN_POLL};
+use crate::report::entries::HookOutcome;
 
 /// A [readiness check](crate::Shutdown::check). A closure that returns a future converts into one,
 /// so this type is needed only to change the period or the timeout.

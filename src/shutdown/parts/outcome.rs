@@ -5,7 +5,7 @@ use futures_util::FutureExt;
 
 use crate::BoxError;
 use crate::drain::{describe_error, describe_panic};
-use crate::shutdown::report::entries::HookOutcome;
+use crate::report::entries::HookOutcome;
 
 /// What a hook, a server or a task may return: `()`, or a `Result` of an `Outcome`.
 ///

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use crate::budget::timeline::Timeline;
 use crate::drain::{Drain, ReadinessHold, Status};
-use crate::shutdown::budget::timeline::Timeline;
 use crate::sync::Mutex;
 
 #[derive(Clone)]

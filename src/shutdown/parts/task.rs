@@ -5,7 +5,7 @@ use futures_util::future::BoxFuture;
 
 use super::outcome::{Outcome, catch_outcome};
 use crate::drain::{Drain, describe_error};
-use crate::shutdown::report::entries::HookOutcome;
+use crate::report::entries::HookOutcome;
 
 /// A task for a `Shutdown` to run. A plain future converts into one, so this type is needed only
 /// for its options.

@@ -3,8 +3,8 @@
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
+use crate::budget::times::MIN_POLL;
 use crate::drain::{Drain, Phase, Tally, WorkKind};
-use crate::shutdown::budget::times::MIN_POLL;
 use crate::sync::Mutex;
 
 #[derive(Default)]

@@ -1,69 +1,11 @@
 //! Recognises the platform, because few of them tell a process its grace.
 
-use std::ffi::OsString;
-use std::io::IsTerminal;
-use std::path::Path;
 use std::time::Duration;
 
 use super::duration;
 use super::error::SetupError;
 use crate::drain::unquote;
-
-/// A restart in place sets this to the id of the process that is to be replaced.
-pub(crate) const PREDECESSOR_VARIABLE: &str = "DRAIN_PREDECESSOR";
-
-/// What detection looks at. It is passed in, so that tests need not set it.
-pub(crate) trait Environment {
-    fn var(&self, name: &str) -> Option<OsString>;
-    fn has_file(&self, path: &str) -> bool;
-    fn is_terminal(&self) -> bool;
-    fn id(&self) -> u32;
-    fn parent_id(&self) -> Option<u32>;
-
-    /// The value of a variable, which is empty if it is not set.
-    fn text(&self, name: &str) -> String {
-        self.var(name).unwrap_or_default().to_string_lossy().into_owned()
-    }
-
-    /// Whether the process was started to replace its parent.
-    fn is_successor(&self) -> bool {
-        self.parent_id().is_some_and(|id| self.text(PREDECESSOR_VARIABLE).parse() == Ok(id))
-    }
-
-    /// Whether a variable holds the id of this process. A predecessor cannot know that id before
-    /// it starts its successor, so it gives its own.
-    fn is_named_in(&self, name: &str) -> bool {
-        let id = if self.is_successor() { self.parent_id() } else { Some(self.id()) };
-        self.text(name).parse().ok() == id
-    }
-}
-
-pub(crate) struct Process;
-
-impl Environment for Process {
-    fn var(&self, name: &str) -> Option<OsString> {
-        std::env::var_os(name)
-    }
-
-    fn has_file(&self, path: &str) -> bool {
-        Path::new(path).exists()
-    }
-
-    fn is_terminal(&self) -> bool {
-        std::io::stdin().is_terminal() || std::io::stderr().is_terminal()
-    }
-
-    fn id(&self) -> u32 {
-        std::process::id()
-    }
-
-    fn parent_id(&self) -> Option<u32> {
-        #[cfg(unix)]
-        return Some(std::os::unix::process::parent_id());
-        #[cfg(not(unix))]
-        None
-    }
-}
+use crate::os::environment::Environment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Platform {

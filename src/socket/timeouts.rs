@@ -18,10 +18,10 @@ pub(crate) const LAST_WRITE: Duration = Duration::from_millis(25);
 pub(crate) const KERNEL_CHECK: Duration = Duration::from_millis(50);
 
 /// Once counted work has ended, exempt requests get at least this long to end by themselves.
-pub(super) const EXEMPT_WAIT: Duration = Schedule::DEFAULT_CLOSING;
+pub(crate) const EXEMPT_WAIT: Duration = Schedule::DEFAULT_CLOSING;
 
 /// While serving, a closed connection whose client takes nothing for this long is left to the kernel.
-pub(super) const STALLED_READER: Duration = Duration::from_secs(30);
+pub(crate) const STALLED_READER: Duration = Duration::from_secs(30);
 
 /// Input is discarded until it pauses for `quiet`, or for `limit` in all. No one pair suits both a
 /// slow reader and a client that is only idle.

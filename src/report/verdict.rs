@@ -6,7 +6,7 @@ use std::fmt;
 use super::entries::{HookOutcome, HookReport, Work};
 use super::summary::Report;
 use super::words::WorkList;
-use crate::shutdown::budget::duration::rounded;
+use crate::budget::duration::rounded;
 
 const FAILURES_SHOWN: usize = 3;
 

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use tokio::sync::watch;
 
-use crate::shutdown::os::channel::{Channel, GO, READY, SERVING};
+use crate::inherit::channel::{Channel, GO, READY, SERVING};
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

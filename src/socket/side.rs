@@ -6,14 +6,14 @@ pub(crate) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// An upgraded connection may be split between two tasks, so each direction waits by itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Read,
     Write,
 }
 
 /// What an operation on either side fails with, once the stop has ended the connection.
 #[cold]
-pub(super) fn cut_error() -> io::Error {
+pub(crate) fn cut_error() -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionAborted, "the connection was ended by a shutdown")
 }
 

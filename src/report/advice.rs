@@ -1,7 +1,7 @@
 //! Says what to change when a stop was short of time.
 
-use crate::shutdown::budget::plan::Plan;
-use crate::shutdown::budget::settings::{DELAY_VARIABLE, GRACE_VARIABLE, Origin};
+use crate::budget::plan::Plan;
+use crate::budget::settings::{DELAY_VARIABLE, GRACE_VARIABLE, Origin};
 
 /// Whose stop it is. Only that of a process is bound by a platform and set by variables.
 #[derive(Clone, Copy, PartialEq, Eq)]

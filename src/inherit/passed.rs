@@ -15,7 +15,7 @@ use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 use socket2::{SockRef, Socket, Type};
 
 use crate::drain::printable;
-use crate::shutdown::budget::platform::{Environment, Process};
+use crate::os::environment::{Environment, Process};
 
 const FIRST: RawFd = 3;
 const HELD_VARIABLE: &str = "DRAIN_HELD_FDS";
@@ -94,7 +94,7 @@ pub(super) fn send(
 ) -> std::io::Result<()> {
     use command_fds::{CommandFdExt, FdMapping};
 
-    use crate::shutdown::budget::platform::PREDECESSOR_VARIABLE;
+    use crate::os::environment::PREDECESSOR_VARIABLE;
 
     let names: Vec<&str> = sockets.iter().map(|passed| passed.name.as_str()).collect();
     let held: String =

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::cause::Cause;
 use super::entries::Work;
 use super::words::{WorkList, counted};
+use crate::budget::duration::rounded;
 use crate::drain::Phase;
-use crate::shutdown::budget::duration::rounded;
 
 /// Where a stop stands. The progress line, the metrics and the status service all show this.
 #[derive(Debug)]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use socket2::{SockAddr, Socket};
 
 use crate::drain::printable;
-use crate::shutdown::os::passed::Passed;
+use crate::inherit::passed::Passed;
 use crate::sync::Mutex;
 
 #[derive(Default)]

@@ -13,8 +13,9 @@ use tokio::time::timeout;
 
 use super::channel::{Channel, GO, READY, SERVING, STOP};
 use super::passed::{self, Passed};
+use crate::budget::platform;
 use crate::drain::printable;
-use crate::shutdown::budget::platform::{self, Environment, Process};
+use crate::os::environment::{Environment, Process};
 
 /// The first process of a container, which exits when its child does.
 const CONTAINER_INITS: [&str; 5] = ["tini", "docker-init", "dumb-init", "catatonit", "podman-init"];

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::accept::Accept;
 use super::alarm::Alarm;
-use super::socket;
+use super::kernel;
 use crate::drain::{Link, LinkKind, State, Status, WorkKind};
 
 /// Clients that never stop connecting must not keep the port open. No accept queue is longer.
@@ -29,9 +29,9 @@ pub(crate) enum Ownership {
     Inherited,
 }
 
-pub(super) struct Queue<L> {
-    pub(super) socket: L,
-    pub(super) ownership: Ownership,
+pub(crate) struct Queue<L> {
+    pub(crate) socket: L,
+    pub(crate) ownership: Ownership,
     swept: u32,
     /// A listener with no socket to ask is done when this rings.
     quiet: (Alarm, Option<Instant>),
@@ -41,10 +41,10 @@ pub(super) struct Queue<L> {
     report_leftovers: fn(&mut Self),
 }
 
-pub(super) type Accepted<L> = io::Result<(<L as Accept>::Io, <L as Accept>::Addr)>;
+pub(crate) type Accepted<L> = io::Result<(<L as Accept>::Io, <L as Accept>::Addr)>;
 
 impl<L: Accept> Queue<L> {
-    pub(super) fn new(state: &crate::sync::Arc<State>, socket: L, ownership: Ownership) -> Self {
+    pub(crate) fn new(state: &crate::sync::Arc<State>, socket: L, ownership: Ownership) -> Self {
         let (intake, _admitting) =
             (Link::new(state, LinkKind::Intake), Link::new(state, LinkKind::Admitting));
         Self {
@@ -65,7 +65,7 @@ impl<L: Accept> Queue<L> {
             #[cfg(feature = "hyper")]
             Ownership::Bound => {
                 // Otherwise a client could connect between the end of the sweep and the close.
-                self.socket.socket().inspect(|socket| socket::ignore_new_connections(socket));
+                self.socket.socket().inspect(|socket| kernel::ignore_new_connections(socket));
                 true
             }
             Ownership::Sole => true,
@@ -79,11 +79,11 @@ impl<L: Accept> Queue<L> {
     }
 
     fn has_waiting(&self) -> bool {
-        self.socket.socket().is_some_and(|socket| socket::is_ready(&socket, PollFlags::IN))
+        self.socket.socket().is_some_and(|socket| kernel::is_ready(&socket, PollFlags::IN))
     }
 
     /// The next connection in the queue, or `None` when it is time to close.
-    pub(super) fn poll_sweep(&mut self, cx: &mut Context<'_>) -> Poll<Option<Accepted<L>>> {
+    pub(crate) fn poll_sweep(&mut self, cx: &mut Context<'_>) -> Poll<Option<Accepted<L>>> {
         if !self.claim() || self.swept == MAX_SWEEP {
             return Poll::Ready(None);
         }
@@ -129,6 +129,6 @@ impl<L> Drop for Queue<L> {
     }
 }
 
-pub(super) fn already_closed() -> io::Error {
+pub(crate) fn already_closed() -> io::Error {
     io::Error::new(io::ErrorKind::NotConnected, "the listener has closed")
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 use std::{io, thread};
 
-use crate::shutdown::budget::times::DUPLICATE_INTERRUPT;
+use crate::budget::times::DUPLICATE_INTERRUPT;
 
 /// What a signal means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

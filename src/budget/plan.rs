@@ -187,8 +187,8 @@ impl fmt::Display for Plan {
 mod tests {
     use std::ffi::OsString;
 
-    use super::super::platform::Environment;
     use super::*;
+    use crate::os::environment::Environment;
 
     /// Words such as `NAME`, `NAME=value`, `/file`, `terminal` and `parent=1`. The process is 77.
     struct Fake(&'static str);

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use crate::budget::duration::rounded;
 use crate::drain::{Name, WorkKind, printable};
-use crate::shutdown::budget::duration::rounded;
 
 /// Pieces of work of one kind and name.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,8 +4,9 @@ use std::time::Duration;
 use super::delay::Delay;
 use super::duration::{self, Span};
 use super::error::SetupError;
-use super::platform::{self, Environment, Platform, Process};
+use super::platform::{self, Platform};
 use crate::drain::unquote;
+use crate::os::environment::{Environment, Process};
 
 pub(crate) const GRACE_VARIABLE: &str = "DRAIN_GRACE";
 pub(crate) const DELAY_VARIABLE: &str = "DRAIN_DELAY";

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
 use std::{io, thread};
 
-use crate::shutdown::budget::times::WATCHDOG_WRITE;
+use crate::budget::times::WATCHDOG_WRITE;
 
 const EXIT_CODE: i32 = 2;
 const HEADLINE: &str = "stopped uncleanly: the watchdog ended the process at the end of its grace";

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 pub(crate) trait Io: AsyncRead + AsyncWrite + Any + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Any + Send + Unpin> Io for T {}
 
-pub(super) fn socket_of(io: &dyn Any) -> Option<SockRef<'_>> {
+pub(crate) fn socket_of(io: &dyn Any) -> Option<SockRef<'_>> {
     #[cfg(unix)]
     if let Some(stream) = io.downcast_ref::<tokio::net::UnixStream>() {
         return Some(stream.into());
@@ -21,17 +21,17 @@ pub(super) fn socket_of(io: &dyn Any) -> Option<SockRef<'_>> {
 }
 
 /// The input that has arrived but has not been read. tokio's readiness is only a cache of this.
-pub(super) fn unread(io: &dyn Any) -> u64 {
+pub(crate) fn unread(io: &dyn Any) -> u64 {
     socket_of(io).and_then(|socket| rustix::io::ioctl_fionread(&*socket).ok()).unwrap_or(0)
 }
 
 /// Asks the kernel whether the socket is ready, without waiting.
-pub(super) fn is_ready(socket: &socket2::Socket, interest: PollFlags) -> bool {
+pub(crate) fn is_ready(socket: &socket2::Socket, interest: PollFlags) -> bool {
     poll(&mut [PollFd::new(socket, interest)], Some(&Timespec::default())) != Ok(0)
 }
 
 /// Makes the close a reset, so that a body delimited by the end of the connection looks broken.
-pub(super) fn reset_on_close(io: &dyn Any) {
+pub(crate) fn reset_on_close(io: &dyn Any) {
     if let Some(stream) = io.downcast_ref::<TcpStream>() {
         let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
     }
@@ -46,10 +46,10 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     /// Something is unsent, but the kernel would not say how much. A FIN would hide even that.
-    pub(super) const UNKNOWN: Self = Self { unsent: u64::MAX, unacknowledged: u64::MAX };
+    pub(crate) const UNKNOWN: Self = Self { unsent: u64::MAX, unacknowledged: u64::MAX };
 
     #[cfg(target_os = "linux")]
-    pub(super) fn of(io: &dyn Any) -> Self {
+    pub(crate) fn of(io: &dyn Any) -> Self {
         let Some(stream) = io.downcast_ref::<TcpStream>() else { return Self::default() };
         // A socket that was reset has no peer, and its client wants nothing more.
         let (Ok(local), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else {
@@ -67,7 +67,7 @@ impl Backlog {
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(super) fn of(_: &dyn Any) -> Self {
+    pub(crate) fn of(_: &dyn Any) -> Self {
         Self::default()
     }
 }
@@ -75,7 +75,7 @@ impl Backlog {
 /// Has the kernel ignore new connections, while those that are shaking hands still complete. Their
 /// clients try again, and are refused once the port has closed.
 #[cfg(all(feature = "hyper", target_os = "linux"))]
-pub(super) fn ignore_new_connections(listener: &socket2::Socket) {
+pub(crate) fn ignore_new_connections(listener: &socket2::Socket) {
     use socket2::SockFilter;
 
     // Classic BPF: load the TCP flags, and keep the packet unless SYN is set.
@@ -89,4 +89,4 @@ pub(super) fn ignore_new_connections(listener: &socket2::Socket) {
 }
 
 #[cfg(all(feature = "hyper", not(target_os = "linux")))]
-pub(super) fn ignore_new_connections(_: &socket2::Socket) {}
+pub(crate) fn ignore_new_connections(_: &socket2::Socket) {}

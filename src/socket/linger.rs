@@ -9,7 +9,7 @@ use std::future::pending;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until};
 
-use super::socket::{self, Backlog, Io};
+use super::kernel::{self, Backlog, Io};
 use super::timeouts::{KERNEL_CHECK, LingerTimeouts, STALLED_READER, peer_wait};
 use crate::Wait;
 use crate::drain::{Event, Name, State, Until, WorkKind};
@@ -82,7 +82,7 @@ impl Linger {
                 false if is_being_read => now + KERNEL_CHECK,
                 false if now < quiet_ends => quiet_ends,
                 // The process may not have run while the time passed.
-                false if input.is_request.is_some() && socket::unread(io) > 0 => now + KERNEL_CHECK,
+                false if input.is_request.is_some() && kernel::unread(io) > 0 => now + KERNEL_CHECK,
                 false => break,
             };
             tokio::select! {
@@ -99,7 +99,7 @@ impl Linger {
             }
         }
         if self.close == Close::Reset {
-            socket::reset_on_close(io);
+            kernel::reset_on_close(io);
         }
     }
 }

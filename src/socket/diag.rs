@@ -25,7 +25,7 @@ const FIN_QUEUED: [u8; 3] = [4, 9, 11];
 const LISTEN: u8 = 10;
 
 /// The bytes not yet sent, and those not yet acknowledged. It is `None` if the kernel will not say.
-pub(super) fn queued(local: SocketAddr, peer: SocketAddr) -> Option<(u64, u64)> {
+pub(crate) fn queued(local: SocketAddr, peer: SocketAddr) -> Option<(u64, u64)> {
     let protocol = Protocol::from(NETLINK_SOCK_DIAG);
     let mut netlink =
         Socket::new(Domain::from(AF_NETLINK), Type::DGRAM.nonblocking(), Some(protocol)).ok()?;
