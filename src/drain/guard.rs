@@ -1,14 +1,13 @@
+use std::error::Error;
 use std::fmt;
 use std::task::Context;
 
 use super::counter::{Lane, Shard};
-use super::error::Draining;
-use super::key::Key;
 use super::ledger::{Event, Name};
 use super::links::LinkKind;
-use super::phase::Phase;
 use super::state::State;
-use super::status::Status;
+use super::status::{Phase, Status};
+use super::waiters::Key;
 use crate::sync::Arc;
 
 /// One piece of work in flight. The drain is not drained while a guard exists.
@@ -91,7 +90,6 @@ impl Guard {
 }
 
 /// Counts work that is under way already: in the drain if it is not too late, else in the exit.
-#[cfg(feature = "worker")]
 pub(crate) fn adopt(state: &Arc<State>) -> Guard {
     let shard = state.counter().and_then(|counter| counter.late_shard());
     state.record(Event::Acquired);
@@ -143,7 +141,6 @@ impl Guard {
     }
 
     /// Releases work that got to its proper end, even if the cut has passed.
-    #[cfg(feature = "worker")]
     pub(crate) fn complete(mut self) {
         self.mark_complete();
     }
@@ -154,13 +151,11 @@ impl Guard {
     }
 
     /// Releases work that was lost, even if the cut has not come.
-    #[cfg(feature = "worker")]
     pub(crate) fn abandon(mut self) {
         self.record_as(State::record_cut);
     }
 
     /// Releases a guard that was only there to name a wait.
-    #[cfg(any(feature = "shutdown", feature = "worker"))]
     pub(crate) fn withdraw(mut self) {
         self.mark_withdrawn();
     }
@@ -214,3 +209,43 @@ impl fmt::Debug for Guard {
         f.debug_struct("Guard").finish_non_exhaustive()
     }
 }
+
+/// Work was refused because the drain is stopping. It never began, so it is safe to retry elsewhere.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Draining;
+
+impl Draining {
+    /// Makes the error, for a mock or a gate of your own.
+    pub const fn new() -> Self {
+        Self
+    }
+}
+
+impl fmt::Display for Draining {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("refused: the service is draining")
+    }
+}
+
+impl Error for Draining {}
+
+/// Work was dropped at the deadline. It had begun, so some of its effects may have happened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cut;
+
+impl Cut {
+    /// Makes the error, for a mock.
+    pub const fn new() -> Self {
+        Self
+    }
+}
+
+impl fmt::Display for Cut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("cut: the work was still running at the shutdown deadline")
+    }
+}
+
+impl Error for Cut {}

@@ -8,11 +8,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use slab::Slab;
 
-use super::key::{self, Key};
+use super::waiters::{self, Key};
 use crate::sync::Mutex;
 
 /// Failures can pile up for months. One is enough to make the exit unclean, and all are logged.
-#[cfg(any(feature = "shutdown", feature = "worker"))]
 const MAX_FAILURES: usize = 100;
 /// Clients choose the names of requests, so only this many different ones are kept.
 const MAX_REQUEST_NAMES: usize = 1000;
@@ -21,7 +20,6 @@ const MAX_REQUEST_NAMES: usize = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
-#[cfg_attr(not(feature = "shutdown"), allow(dead_code))]
 #[non_exhaustive]
 pub enum WorkKind {
     /// A request, or a bare [`Guard`](crate::Guard).
@@ -69,14 +67,11 @@ pub(super) struct Ledger {
     running: Mutex<Slab<Name>>,
     cut: Mutex<BTreeMap<Name, usize>>,
     /// Losses that may be the same as a request in `cut`.
-    #[cfg(any(feature = "net", feature = "shutdown"))]
     suspected: Mutex<BTreeMap<Name, usize>>,
-    #[cfg(any(feature = "shutdown", feature = "worker"))]
     failures: Mutex<Vec<(String, String)>>,
 }
 
 /// The ledgers of one or more drains, added up.
-#[cfg(feature = "shutdown")]
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
     pub(crate) finished: usize,
@@ -93,7 +88,6 @@ impl Ledger {
         self.events[event as usize].fetch_add(1, SeqCst);
     }
 
-    #[cfg(feature = "rt")]
     pub(super) fn count(&self, event: Event) -> usize {
         self.events[event as usize].load(SeqCst)
     }
@@ -104,7 +98,7 @@ impl Ledger {
 
     pub(super) fn remove_name(&self, key: &mut Key) -> Option<Name> {
         let index = key.take()?;
-        key::remove(&mut self.running.lock(), index)
+        waiters::remove(&mut self.running.lock(), index)
     }
 
     pub(super) fn record_cut(&self, name: &Name) {
@@ -114,12 +108,10 @@ impl Ledger {
         *cut.entry(name).or_default() += 1;
     }
 
-    #[cfg(feature = "net")]
     pub(super) fn record_suspected(&self, name: &Name) {
         *self.suspected.lock().entry(name.clone()).or_default() += 1;
     }
 
-    #[cfg(any(feature = "shutdown", feature = "worker"))]
     pub(super) fn record_failure(&self, what: &str, why: &str) {
         let mut failures = self.failures.lock();
         if failures.len() < MAX_FAILURES {
@@ -128,7 +120,6 @@ impl Ledger {
     }
 
     /// Adds the named work in flight to `tally`, and returns how much there is.
-    #[cfg(feature = "shutdown")]
     pub(super) fn tally_running(&self, tally: &mut Tally) -> usize {
         let running = self.running.lock();
         for (_, name) in running.iter() {
@@ -137,7 +128,6 @@ impl Ledger {
         running.len()
     }
 
-    #[cfg(feature = "shutdown")]
     pub(super) fn tally_ended(&self, tally: &mut Tally) {
         let cut = self.cut.lock();
         let suspected = self.suspected.lock();

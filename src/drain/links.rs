@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use crate::sync::AtomicUsize;
+use super::state::State;
+use crate::sync::{Arc, AtomicUsize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LinkKind {
@@ -10,14 +11,12 @@ pub(crate) enum LinkKind {
     Intake,
     Connection,
     /// A connection that may have a request which has arrived but has not been admitted.
-    #[cfg_attr(not(any(feature = "net", feature = "shutdown")), allow(dead_code))]
     Admitting,
     /// A request that a fallback is serving.
     Routed,
     /// A request that is neither counted nor refused.
     Exempt,
     /// A task that holds a guard for the whole life of the process.
-    #[cfg(feature = "rt")]
     Resident,
     /// A stream that waits to be dismissed.
     Stream,
@@ -39,5 +38,29 @@ impl Links {
 
     pub(super) fn count(&self, kind: LinkKind) -> usize {
         self.0[kind as usize].load(Acquire)
+    }
+}
+
+/// Counts as one of its kind, in its drain and every ancestor, until it is dropped.
+pub(crate) struct Link {
+    state: Arc<State>,
+    kind: LinkKind,
+}
+
+impl Link {
+    pub(crate) fn new(state: &Arc<State>, kind: LinkKind) -> Self {
+        state.link(kind);
+        Self { state: state.clone(), kind }
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &Arc<State> {
+        &self.state
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.state.unlink(self.kind);
     }
 }

@@ -1,10 +1,14 @@
 use std::error::Error;
 use std::fmt;
+use std::time::Duration;
 
 use slab::Slab;
 
-use super::key::{self, Key};
-use crate::sync::Mutex;
+use super::handle::Drain;
+use super::state::State;
+use super::text::printable;
+use super::waiters::{self, Key};
+use crate::sync::{Arc, Mutex};
 
 /// A probe's answer lists at most this many reasons from each drain.
 const REASONS_SHOWN: usize = 8;
@@ -44,7 +48,7 @@ impl Reasons {
     }
 
     pub(super) fn remove(&self, key: &mut Key) {
-        key.take().map(|index| key::remove(&mut self.0.lock(), index));
+        key.take().map(|index| waiters::remove(&mut self.0.lock(), index));
     }
 
     pub(super) fn list(&self) -> Vec<String> {
@@ -55,5 +59,120 @@ impl Reasons {
     pub(super) fn with_maintenance(&self, apply: impl FnOnce(bool)) {
         let reasons = self.0.lock();
         apply(reasons.iter().any(|(_, reason)| reason.is_maintenance));
+    }
+}
+
+const MAX_REASON: usize = 200;
+
+/// Keeps readiness failing until it is dropped. Returned by [`Drain::hold_readiness`].
+#[must_use = "readiness is held back only until this is dropped"]
+pub struct ReadinessHold {
+    state: Arc<State>,
+    key: Key,
+}
+
+impl Drain {
+    /// Fails readiness, here and in every descendant, until the hold is dropped. Use it for a
+    /// warm-up or a lost dependency. Requests are still admitted.
+    ///
+    /// ```
+    /// let drain = tower_drain::Drain::new();
+    /// let hold = drain.hold_readiness("warming the cache");
+    /// assert_eq!(drain.readiness().unwrap_err().to_string(), "warming the cache");
+    /// drop(hold);
+    /// assert!(drain.readiness().is_ok());
+    /// ```
+    pub fn hold_readiness(&self, reason: impl fmt::Display) -> ReadinessHold {
+        ReadinessHold::new(self.state(), &reason, false)
+    }
+
+    /// Whether this instance should be sent traffic.
+    ///
+    /// # Errors
+    ///
+    /// While readiness is [held back](Self::hold_readiness), and for good once a stop has begun.
+    pub fn readiness(&self) -> Result<(), NotReady> {
+        self.state().readiness()
+    }
+}
+
+impl ReadinessHold {
+    pub(super) fn new(state: &Arc<State>, reason: &dyn fmt::Display, is_maintenance: bool) -> Self {
+        let text = printable(&reason.to_string(), MAX_REASON);
+        Self { key: state.add_reason(Reason { text, is_maintenance }), state: state.clone() }
+    }
+}
+
+impl Drop for ReadinessHold {
+    fn drop(&mut self) {
+        self.state.remove_reason(&mut self.key);
+    }
+}
+
+impl fmt::Debug for ReadinessHold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadinessHold").finish_non_exhaustive()
+    }
+}
+
+/// A count that falls to zero while serving raises no event, because that would cost every request.
+const IDLE_CHECK: Duration = Duration::from_millis(10);
+
+#[cfg(feature = "rt")]
+/// Keeps a drain out of rotation until it is dropped. Returned by [`Drain::maintenance`].
+#[must_use = "maintenance ends when this is dropped"]
+pub struct Maintenance {
+    drain: Drain,
+    _hold: ReadinessHold,
+}
+
+#[cfg(feature = "rt")]
+impl Drain {
+    /// Takes this drain and its descendants out of rotation, without stopping them.
+    ///
+    /// Readiness fails, kept-alive clients are told to reconnect, endless streams are
+    /// [dismissed](Self::dismissed), and workers stop fetching. Requests that still come are served.
+    ///
+    /// A stop does not wait for maintenance to end. [Spawn](Self::spawn) what must not be
+    /// interrupted, so that it counts as work.
+    ///
+    /// ```
+    /// # async fn compact_the_database() {}
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_drain::BoxError> {
+    /// # let drain = tower_drain::Drain::new();
+    /// let maintenance = drain.maintenance("compacting");
+    /// maintenance.idle().await;
+    /// drain.spawn("compaction", async move {
+    ///     compact_the_database().await;
+    ///     drop(maintenance);
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    pub fn maintenance(&self, reason: impl fmt::Display) -> Maintenance {
+        Maintenance { drain: self.clone(), _hold: ReadinessHold::new(self.state(), &reason, true) }
+    }
+}
+
+#[cfg(feature = "rt")]
+impl Maintenance {
+    /// Resolves when no work is in flight, apart from the tasks that a `Shutdown` runs.
+    ///
+    /// A request that the drain counts would wait here for itself, so call this from an admin port.
+    /// The load balancer may send more requests until it has noticed.
+    pub fn idle(&self) -> impl Future<Output = ()> + Send + use<> {
+        let drain = self.drain.clone();
+        async move {
+            while !drain.state().is_idle() {
+                tokio::time::sleep(IDLE_CHECK).await;
+            }
+        }
+    }
+}
+
+#[cfg(feature = "rt")]
+impl fmt::Debug for Maintenance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Maintenance").finish_non_exhaustive()
     }
 }

@@ -17,16 +17,13 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     /// A round trip between any two places on earth takes less than this.
-    #[cfg(feature = "rt")]
     pub(crate) const DEFAULT_CLOSING: Duration = Duration::from_secs(1);
 
-    #[cfg(feature = "rt")]
     pub(crate) fn closing_window(&self) -> Duration {
         self.closing.unwrap_or(Self::DEFAULT_CLOSING)
     }
 
     /// How long an idle connection is kept, in case a request is on its way.
-    #[cfg(feature = "rt")]
     pub(crate) fn idle_wait(&self) -> Duration {
         self.closing_window() / 2
     }

@@ -7,20 +7,13 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::counter::{Counter, Lanes, Owner, Root};
-#[cfg(feature = "rt")]
-use super::departures::Window;
-use super::key::Key;
-#[cfg(feature = "shutdown")]
-use super::ledger::Tally;
-use super::ledger::{Event, Ledger, Name, UNNAMED};
+use super::dismissed::Window;
+use super::ledger::{Event, Ledger, Name, Tally, UNNAMED};
 use super::links::{LinkKind, Links};
-use super::phase::Phase;
 use super::readiness::{NotReady, Reason, Reasons};
-#[cfg(feature = "rt")]
-use super::schedule::Instant;
-use super::schedule::Schedule;
-use super::status::{AtomicStatus, Status};
-use super::waiters::Waiters;
+use super::schedule::{Instant, Schedule};
+use super::status::{AtomicStatus, Phase, Status};
+use super::waiters::{Key, Waiters};
 use crate::sync::{Arc, Mutex, Weak};
 
 /// Keeps a drain from becoming drained, without being counted as work.
@@ -55,7 +48,6 @@ struct Events {
 struct Times {
     schedule: Schedule,
     /// The first stream to ask fixes the window for all.
-    #[cfg(feature = "rt")]
     departures: Option<Window>,
 }
 
@@ -133,7 +125,6 @@ impl State {
     }
 
     /// Whether only resident tasks are in flight. It is exact in maintenance and in a stop.
-    #[cfg(feature = "rt")]
     pub(crate) fn is_idle(&self) -> bool {
         // Shards are read one by one, so work that takes a guard in one and drops its guard in
         // another could be missed. It cannot do that without being counted as acquired.
@@ -233,7 +224,6 @@ impl State {
     }
 
     /// How often `event` has happened in this drain's stop.
-    #[cfg(feature = "rt")]
     pub(crate) fn count(&self, event: Event) -> usize {
         self.ledger.count(event)
     }
@@ -244,19 +234,16 @@ impl State {
     }
 
     /// Records a loss that a guard may record too. It is reported only if no request was cut.
-    #[cfg(feature = "net")]
     pub(crate) fn record_suspected(&self, name: &Name) {
         self.ledgers().for_each(|ledger| ledger.record_suspected(name));
     }
 
     /// Makes the exit unclean, whenever it comes.
-    #[cfg(any(feature = "shutdown", feature = "worker"))]
     pub(crate) fn record_failure(&self, what: &str, why: &str) {
         self.lineage().for_each(|state| state.ledger.record_failure(what, why));
     }
 
     /// Adds this drain to `tally`. Work that ends meanwhile may be counted twice, but never missed.
-    #[cfg(feature = "shutdown")]
     pub(crate) fn tally(&self, tally: &mut Tally) {
         let mut unnamed = self.in_flight();
         self.walk(&mut |state| unnamed = unnamed.saturating_sub(state.ledger.tally_running(tally)));
@@ -332,7 +319,6 @@ impl State {
 
 /// The times of a stop.
 impl State {
-    #[cfg(feature = "shutdown")]
     pub(crate) fn announce(&self, schedule: Schedule) {
         self.times.lock().schedule = schedule;
     }
@@ -349,14 +335,12 @@ impl State {
     }
 
     /// When the calling stream should leave, or `None` for at once.
-    #[cfg(feature = "rt")]
     pub(super) fn book_departure(&self) -> Option<Instant> {
         let in_maintenance = self.maintenance_window().map(|window| window.book_any());
         in_maintenance.or_else(|| self.with_departures(Window::book))
     }
 
     /// When the last stream will have been told to leave, or `None` if they are told at once.
-    #[cfg(feature = "net")]
     pub(crate) fn last_departure(&self) -> Option<Instant> {
         let in_maintenance = self.maintenance_window().map(|window| window.end());
         in_maintenance.or_else(|| self.with_departures(|window| window.end()))
@@ -364,14 +348,12 @@ impl State {
 
     /// Maintenance can come many times, so it keeps no window. The time before this one opens keeps
     /// a client that comes straight back from spinning.
-    #[cfg(feature = "rt")]
     fn maintenance_window(&self) -> Option<Window> {
         let (status, streams) = (self.status(), self.linked(LinkKind::Stream));
         (status.is_paused() && !status.reached(Phase::Closing))
             .then(|| Window::new(Schedule::default(), streams, true))
     }
 
-    #[cfg(feature = "rt")]
     fn with_departures(&self, read: impl FnOnce(&mut Window) -> Instant) -> Option<Instant> {
         // The children of a stopping parent share its window.
         let owner =

@@ -1,7 +1,41 @@
+use std::fmt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::phase::Phase;
 use crate::sync::AtomicU32;
+
+/// How far a stop has come. Phases only move forward, and any may be skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum Phase {
+    /// No stop is under way.
+    Serving,
+    /// Readiness fails and workers stop fetching. Requests are still admitted, because the load
+    /// balancer has yet to notice.
+    LameDuck,
+    /// Ports close and endless streams leave. Requests that have arrived are still admitted.
+    Closing,
+    /// New requests are rejected or routed. Work in flight runs on.
+    Draining,
+    /// The deadline is near: work that can save its progress should do so now.
+    Cancelling,
+    /// Draining has started and no work is left. This is final.
+    Drained,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Serving => "serving",
+            Self::LameDuck => "lame duck",
+            Self::Closing => "closing",
+            Self::Draining => "draining",
+            Self::Cancelling => "cancelling",
+            Self::Drained => "drained",
+        })
+    }
+}
 
 /// The phase and the flags of a drain, in one word, so that one load tells a request all it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +61,6 @@ impl Status {
     /// A gate counts the requests of its connections, here or in a descendant.
     pub(super) const GATED: Self = Self(1 << 10);
     /// The log has been told of work that no gate counts.
-    #[cfg(feature = "net")]
     pub(crate) const WARNED: Self = Self(1 << 12);
     /// This drain or an ancestor is in maintenance. This is the only bit that is ever cleared.
     pub(super) const PAUSED: Self = Self(1 << 11);
@@ -78,12 +111,10 @@ impl Status {
     }
 
     /// Whether the deadline is near. Unlike `Cancelling`, the end of the work does not bring this.
-    #[cfg(feature = "net")]
     pub(crate) fn has_notice_of_cut(self) -> bool {
         self.has(Self::CANCELLING)
     }
 
-    #[cfg(feature = "net")]
     pub(crate) fn is_gated(self) -> bool {
         self.has(Self::GATED)
     }

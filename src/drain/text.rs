@@ -1,11 +1,8 @@
 //! Makes text from outside safe for one line of a log.
 
-#[cfg(any(feature = "hyper", feature = "shutdown", feature = "worker"))]
 use std::any::Any;
-#[cfg(any(feature = "hyper", feature = "shutdown", feature = "worker"))]
 use std::error::Error;
 
-#[cfg(any(feature = "hyper", feature = "shutdown", feature = "worker"))]
 const MAX_ERROR: usize = 400;
 
 /// Escapes what a terminal or a log parser would act on, and keeps about `limit` bytes.
@@ -25,7 +22,6 @@ pub(crate) fn printable(text: &str, limit: usize) -> String {
 }
 
 /// The error, then its source, and so on. Bound it: a chain of sources can be a cycle.
-#[cfg(any(feature = "hyper", feature = "shutdown", feature = "worker"))]
 pub(crate) fn error_chain<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
@@ -33,7 +29,6 @@ pub(crate) fn error_chain<'a>(
 }
 
 /// The error and its causes.
-#[cfg(any(feature = "shutdown", feature = "worker"))]
 pub(crate) fn describe_error(error: &(dyn Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in error_chain(error).skip(1).take(8) {
@@ -45,7 +40,6 @@ pub(crate) fn describe_error(error: &(dyn Error + 'static)) -> String {
     printable(&text, MAX_ERROR)
 }
 
-#[cfg(any(feature = "hyper", feature = "shutdown", feature = "worker"))]
 pub(crate) fn describe_panic(payload: &(dyn Any + Send)) -> String {
     let message = payload.downcast_ref::<&str>().copied();
     let message = message.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
@@ -53,7 +47,6 @@ pub(crate) fn describe_panic(payload: &(dyn Any + Send)) -> String {
 }
 
 /// Strips what shells, editors and YAML leave around a value.
-#[cfg(any(feature = "hyper", feature = "shutdown"))]
 pub(crate) fn unquote(text: &str) -> &str {
     text.trim_matches(|c: char| {
         c.is_whitespace() || "\"'`\u{2018}\u{2019}\u{201c}\u{201d}\u{200b}\u{feff}".contains(c)

@@ -1,13 +1,11 @@
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
-use super::key::Key;
 use super::links::LinkKind;
-use super::phase::Phase;
 use super::state::State;
-use super::status::Status;
-use super::waiters::Waiters;
+use super::status::{Phase, Status};
+use super::waiters::{Key, Waiters};
 use crate::sync::Arc;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +14,6 @@ pub(crate) enum Until {
     /// Closing has begun, and no link of these kinds is left.
     Gone(&'static [LinkKind]),
     /// Readiness is this.
-    #[cfg_attr(not(any(feature = "shutdown", feature = "tonic")), allow(dead_code))]
     Ready(bool),
     /// The status passes this test.
     Status(fn(Status) -> bool),
@@ -57,10 +54,8 @@ impl Wait {
 }
 
 impl Until {
-    #[cfg(any(feature = "net", feature = "worker"))]
     pub(crate) const CUT: Self = Self::Status(Status::is_cut);
     /// Maintenance is over, or has not begun.
-    #[cfg(feature = "worker")]
     pub(crate) const RESUMED: Self = Self::Status(|status| !status.is_paused());
 
     fn list(self, state: &State) -> &Waiters {
@@ -95,5 +90,44 @@ impl Drop for Wait {
 impl fmt::Debug for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Wait").field("until", &self.until).finish_non_exhaustive()
+    }
+}
+
+/// Has a task woken whenever the status of a drain changes. It is for code that is polled all the
+/// time, so it takes a lock only when the task changes.
+pub(crate) struct Watcher {
+    state: Arc<State>,
+    waker: Option<Waker>,
+    key: Key,
+}
+
+impl Watcher {
+    pub(crate) fn new(state: &Arc<State>) -> Self {
+        Self { state: state.clone(), waker: None, key: Key::default() }
+    }
+
+    #[inline]
+    pub(crate) fn is_watching(&self, cx: &Context<'_>) -> bool {
+        self.waker.as_ref().is_some_and(|known| known.will_wake(cx.waker()))
+    }
+
+    #[inline]
+    pub(crate) fn status(&mut self, cx: &Context<'_>) -> Status {
+        if !self.is_watching(cx) {
+            self.register(cx.waker());
+        }
+        self.state.status()
+    }
+
+    #[cold]
+    fn register(&mut self, waker: &Waker) {
+        self.waker = Some(waker.clone());
+        self.state.waiters().register(&mut self.key, waker);
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.state.waiters().deregister(&mut self.key);
     }
 }
