@@ -67,9 +67,23 @@
 //! | `net` | closes the listeners and connections of axum's or tonic's own server safely | the same, or `net` alone |
 //! | `worker` | stops queue workers and periodic jobs | `worker` |
 //! | `retry` | repeats a client's request if a draining server refused it | `retry` |
-#![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
+// Features gate dependencies and public items. A private helper is dead only if no feature uses it.
+#![cfg_attr(
+    not(all(
+        unix,
+        feature = "axum",
+        feature = "metrics",
+        feature = "restart",
+        feature = "serde",
+        feature = "tls",
+        feature = "tokio-util",
+        feature = "tonic",
+        feature = "worker"
+    )),
+    allow(dead_code, unused_imports, unused_macros)
+)]
 
 #[macro_use]
 mod macros;
@@ -80,17 +94,17 @@ mod log;
 #[cfg(feature = "shutdown")]
 mod budget;
 mod drain;
-#[cfg(all(unix, feature = "hyper", feature = "shutdown"))]
+#[cfg(all(unix, feature = "hyper"))]
 mod inherit;
 #[cfg(feature = "shutdown")]
 mod os;
 #[cfg(feature = "shutdown")]
 mod report;
-#[cfg(all(feature = "hyper", feature = "shutdown"))]
-mod serve;
 #[cfg(feature = "net")]
 mod socket;
 mod sync;
+#[cfg(all(unix, any(feature = "net", feature = "shutdown")))]
+mod sys;
 
 pub mod http;
 #[cfg(feature = "net")]
@@ -127,7 +141,6 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
     doctest,
     feature = "axum",
     feature = "retry",
-    feature = "shutdown",
     feature = "tls",
     feature = "tonic",
     feature = "worker"

@@ -1,6 +1,5 @@
 //! Logging that cannot break a stop, and that is seen even with no `tracing` subscriber.
 
-#[cfg(any(feature = "net", feature = "shutdown"))]
 use std::io::Write;
 
 /// A `tracing` event. A subscriber may panic, as the usual one does when stdout and stderr are both
@@ -12,7 +11,6 @@ macro_rules! log {
 }
 
 /// Goes to stderr if no subscriber takes it.
-#[cfg(any(feature = "net", feature = "shutdown"))]
 pub(crate) fn warn(message: &str) {
     log!(warn, target: "tower_drain", "{message}");
     if !tracing::event_enabled!(target: "tower_drain", tracing::Level::WARN) {
@@ -21,7 +19,6 @@ pub(crate) fn warn(message: &str) {
 }
 
 /// Goes to stderr if no subscriber takes it.
-#[cfg(feature = "shutdown")]
 pub(crate) fn error(message: &str) {
     log!(error, target: "tower_drain", "{message}");
     if !tracing::event_enabled!(target: "tower_drain", tracing::Level::ERROR) {
@@ -30,7 +27,6 @@ pub(crate) fn error(message: &str) {
 }
 
 /// Unlike `eprintln!`, this does not panic when stderr is closed.
-#[cfg(any(feature = "net", feature = "shutdown"))]
 pub(crate) fn to_stderr(message: &str) {
     let _ = std::io::stderr().write_all(format!("tower-drain: {message}\n").as_bytes());
 }

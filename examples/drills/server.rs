@@ -21,8 +21,6 @@ use axum::Router;
 use axum::extract::Request;
 use axum::middleware::{Next, from_fn};
 use axum::response::Response;
-use hyper_util::rt::TokioExecutor;
-use hyper_util::server::conn::auto::Builder;
 use support::pacer::Pacer;
 use support::setting;
 use tokio::time::sleep;
@@ -32,7 +30,7 @@ use tonic::service::Routes;
 use tower::Layer;
 use tower::layer::layer_fn;
 use tower_drain::http::{DrainLayer, grpc_health};
-use tower_drain::net::{self, Listener};
+use tower_drain::net::Listener;
 use tower_drain::shutdown::Check;
 use tower_drain::{BoxError, Report, Shutdown};
 use traced::Traced;
@@ -72,10 +70,20 @@ async fn serve(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
         return Ok(());
     }
     let app = with_middleware(routes(&drain).route("/late/slow", slow()));
+    let address = setting("DRILL_ADDRESS", format!("{}:{}", address.0, address.1));
     let mut server =
         shutdown.serve("http", address, app).connect_info().layer(|layer| layer.exempt(is_exempt));
     if let age @ 1.. = setting("DRILL_MAX_AGE_MS", 0) {
         server = server.max_connection_age(Duration::from_millis(age));
+    }
+    if let ms @ 1.. = setting("DRILL_TIMEOUT_MS", 0) {
+        let timeout = Duration::from_millis(ms);
+        server = server.head_timeout(timeout).handshake_timeout(timeout);
+    }
+    if let (Some(chain), Some(key)) =
+        (std::env::var_os("DRILL_CHAIN"), std::env::var_os("DRILL_KEY"))
+    {
+        server = server.tls(chain, key);
     }
     if kind == "serve-tls" { server.tls_config(self_signed()?) } else { server }.await?;
     Ok(())
@@ -94,7 +102,7 @@ async fn serve_by_hand(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> 
     } else if kind == "hyper" {
         let app = layer.exempt(is_exempt).layer(routes(&drain).route("/late/slow", slow()));
         let app = with_middleware(Router::new().fallback_service(app));
-        shutdown.server("hyper", net::serve(listener, Builder::new(TokioExecutor::new()), app));
+        shutdown.server("hyper", support::accept_loop::serve(listener, app));
     } else {
         let mut server = tonic::transport::Server::builder().layer(layer);
         let router =

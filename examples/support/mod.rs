@@ -1,6 +1,7 @@
 //! What the examples share, and what has nothing to do with stopping.
 #![allow(dead_code, reason = "each example uses a part")]
 
+pub mod accept_loop;
 pub mod pacer;
 
 use std::str::FromStr;

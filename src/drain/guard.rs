@@ -147,12 +147,22 @@ impl Guard {
 
     /// Records the work as finished now, whenever the guard is dropped.
     pub(crate) fn mark_complete(&mut self) {
-        self.record_as(|state, _| state.record(Event::Finished));
+        self.mark(Event::Finished);
+    }
+
+    /// Records now what became of the work, whenever the guard is dropped.
+    pub(crate) fn mark(&mut self, outcome: Event) {
+        self.record_as(|state, _| state.record(outcome));
+    }
+
+    /// Records the work as lost now, even if the cut has not come.
+    pub(crate) fn mark_lost(&mut self) {
+        self.record_as(State::record_cut);
     }
 
     /// Releases work that was lost, even if the cut has not come.
     pub(crate) fn abandon(mut self) {
-        self.record_as(State::record_cut);
+        self.mark_lost();
     }
 
     /// Releases a guard that was only there to name a wait.

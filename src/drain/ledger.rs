@@ -57,6 +57,14 @@ pub(crate) enum Event {
     Acquired,
     Finished,
     Refused,
+    /// A stream that never ends by itself was ended, and its client will reconnect.
+    Dismissed,
+    /// A job went back to its queue, with no attempt used.
+    HandedBack,
+    /// A job's handler failed.
+    Failed,
+    /// A job was given up on.
+    Buried,
     /// A request came on a connection that had already been closed.
     TooLate,
 }
@@ -68,6 +76,8 @@ pub(super) struct Ledger {
     cut: Mutex<BTreeMap<Name, usize>>,
     /// Losses that may be the same as a request in `cut`.
     suspected: Mutex<BTreeMap<Name, usize>>,
+    /// Streams with no mark that the stop had to wait for, and then ended or cut.
+    unmarked: Mutex<BTreeMap<Name, usize>>,
     failures: Mutex<Vec<(String, String)>>,
 }
 
@@ -106,6 +116,13 @@ impl Ledger {
         let is_full = name.0 == WorkKind::Request && cut.len() >= MAX_REQUEST_NAMES;
         let name = if is_full && !cut.contains_key(name) { OTHERS } else { name.clone() };
         *cut.entry(name).or_default() += 1;
+    }
+
+    pub(super) fn record_unmarked(&self, name: &Name) {
+        let mut unmarked = self.unmarked.lock();
+        if unmarked.len() < MAX_REQUEST_NAMES || unmarked.contains_key(name) {
+            *unmarked.entry(name.clone()).or_default() += 1;
+        }
     }
 
     pub(super) fn record_suspected(&self, name: &Name) {

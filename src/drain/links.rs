@@ -18,6 +18,8 @@ pub(crate) enum LinkKind {
     Exempt,
     /// A task that holds a guard for the whole life of the process.
     Resident,
+    /// A task that this crate spawned, other than that of a connection.
+    Task,
     /// A stream that waits to be dismissed.
     Stream,
 }
@@ -63,4 +65,17 @@ impl Drop for Link {
     fn drop(&mut self) {
         self.state.unlink(self.kind);
     }
+}
+
+/// Spawns a task of the crate's own, which a stop then tells from the tasks of a plain `tokio::spawn`.
+#[cfg(feature = "rt")]
+pub(crate) fn spawn<F>(state: &Arc<State>, future: F) -> tokio::task::JoinHandle<F::Output>
+where
+    F: Future<Output: Send + 'static> + Send + 'static,
+{
+    let link = Link::new(state, LinkKind::Task);
+    tokio::spawn(async move {
+        let _link = link;
+        future.await
+    })
 }

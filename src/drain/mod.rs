@@ -26,6 +26,8 @@ pub use self::handle::Drain;
 pub(crate) use self::handle::Gate;
 pub use self::ledger::WorkKind;
 pub(crate) use self::ledger::{Event, Name, Tally};
+#[cfg(feature = "rt")]
+pub(crate) use self::links::spawn;
 pub(crate) use self::links::{Link, LinkKind};
 #[cfg(feature = "rt")]
 pub use self::readiness::Maintenance;

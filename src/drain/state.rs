@@ -238,6 +238,12 @@ impl State {
         self.ledgers().for_each(|ledger| ledger.record_suspected(name));
     }
 
+    /// Records a stream that the stop waited for until its last call, and that a mark would have
+    /// ended at once. Its guard records whether it was dismissed or cut, under the same name.
+    pub(crate) fn record_unmarked(&self, name: &Name) {
+        self.ledgers().for_each(|ledger| ledger.record_unmarked(name));
+    }
+
     /// Makes the exit unclean, whenever it comes.
     pub(crate) fn record_failure(&self, what: &str, why: &str) {
         self.lineage().for_each(|state| state.ledger.record_failure(what, why));

@@ -62,6 +62,8 @@ impl Status {
     pub(super) const GATED: Self = Self(1 << 10);
     /// The log has been told of work that no gate counts.
     pub(crate) const WARNED: Self = Self(1 << 12);
+    /// Streams with no mark are to be ended now, because the cut is about to come or a person waits.
+    pub(crate) const LAST_CALL: Self = Self(1 << 13);
     /// This drain or an ancestor is in maintenance. This is the only bit that is ever cleared.
     pub(super) const PAUSED: Self = Self(1 << 11);
 
@@ -115,6 +117,10 @@ impl Status {
         self.has(Self::CANCELLING)
     }
 
+    pub(crate) fn has_last_call(self) -> bool {
+        self.has(Self::LAST_CALL) || self.is_cut()
+    }
+
     pub(crate) fn is_gated(self) -> bool {
         self.has(Self::GATED)
     }
@@ -127,7 +133,7 @@ impl Status {
 
     /// The bits that a parent passes on to its children.
     pub(super) fn inherited(self) -> Self {
-        Self(self.0 & (Self::CUT.0 | Self::EVICTING.0 | Self::REPLACED.0))
+        Self(self.0 & (Self::CUT.0 | Self::EVICTING.0 | Self::REPLACED.0 | Self::LAST_CALL.0))
     }
 
     pub(crate) fn phase(self) -> Phase {

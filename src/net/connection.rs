@@ -5,8 +5,6 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-#[cfg(feature = "hyper")]
-use super::meter::Meter;
 use super::stock::Lifecycle;
 use crate::Drain;
 use crate::socket::kernel::Backlog;
@@ -32,9 +30,6 @@ pub struct Connection<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> {
 enum Tracker {
     /// The server hides its connections, so the IO has to work out what it owes.
     Stock(Box<Lifecycle>),
-    /// This crate's server knows, so the IO only counts.
-    #[cfg(feature = "hyper")]
-    Metered(std::sync::Arc<Meter>),
 }
 
 const TAKEN: &str = "only drop takes the IO";
@@ -49,11 +44,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Connection<IO> {
         Self { io: Some(io), tracker: Tracker::Stock(Box::new(lifecycle)) }
     }
 
-    #[cfg(feature = "hyper")]
-    pub(crate) fn metered(meter: std::sync::Arc<Meter>, io: IO) -> Self {
-        Self { io: Some(io), tracker: Tracker::Metered(meter) }
-    }
-
     /// The IO beneath.
     #[inline]
     pub fn get_ref(&self) -> &IO {
@@ -66,8 +56,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Connection<IO> {
         let io = self.io.as_mut().expect(TAKEN);
         match &mut self.tracker {
             Tracker::Stock(lifecycle) => lifecycle.before(side, cx)?,
-            #[cfg(feature = "hyper")]
-            Tracker::Metered(meter) => meter.before(side, cx, io)?,
         }
         Ok((io, &mut self.tracker))
     }
@@ -83,8 +71,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Connection<IO> {
         let result = write(Pin::new(io), cx);
         match tracker {
             Tracker::Stock(lifecycle) => lifecycle.after_write(bufs, &result, cx, io)?,
-            #[cfg(feature = "hyper")]
-            Tracker::Metered(meter) => meter.count_write(&result),
         }
         result
     }
@@ -104,8 +90,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncRead for Connecti
             Tracker::Stock(lifecycle) => {
                 lifecycle.after_read(input, result.is_pending(), cx, io)?
             }
-            #[cfg(feature = "hyper")]
-            Tracker::Metered(meter) => meter.count_read(input.len()),
         }
         result
     }
@@ -142,8 +126,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncWrite for Connect
         ready!(Pin::new(&mut *io).poll_flush(cx))?;
         Poll::Ready(match tracker {
             Tracker::Stock(lifecycle) => lifecycle.after_flush(cx, io),
-            #[cfg(feature = "hyper")]
-            Tracker::Metered(_) => Ok(()),
         })
     }
 
@@ -151,8 +133,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncWrite for Connect
         let (io, tracker) = self.begin(Side::Write, cx)?;
         let may_wait = match tracker {
             Tracker::Stock(lifecycle) => lifecycle.before_shutdown(io),
-            #[cfg(feature = "hyper")]
-            Tracker::Metered(meter) => meter.state().status().is_stopping() && !meter.is_upgraded(),
         };
         // The FIN would queue behind the unsent output anyway, so the linger sends it. A tunnel may
         // be waiting on its half-close, and gets its FIN now.
@@ -167,8 +147,6 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Drop for Connection<IO
     fn drop(&mut self) {
         match (&mut self.tracker, self.io.take()) {
             (Tracker::Stock(lifecycle), Some(io)) => lifecycle.close(io),
-            #[cfg(feature = "hyper")]
-            (Tracker::Metered(meter), Some(io)) => meter.give_back(Box::new(io)),
             (_, None) => {}
         }
     }

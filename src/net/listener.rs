@@ -67,12 +67,10 @@ impl<L: Accept> Listener<L> {
         }
     }
 
-    #[cfg(feature = "hyper")]
     pub(crate) fn drain(&self) -> &Drain {
         &self.drain
     }
 
-    #[cfg(feature = "hyper")]
     pub(crate) fn duplicate(&self) -> io::Result<socket2::Socket> {
         self.queue
             .as_ref()

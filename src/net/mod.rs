@@ -12,7 +12,7 @@
 //! |---|---|---|
 //! | axum | `axum` | `axum::serve(listener, app).with_graceful_shutdown(closed)` |
 //! | tonic | `tonic` | `router.serve_with_incoming_shutdown(listener, closed)` |
-//! | hyper | `hyper` | `tower_drain::net::serve(listener, builder, service)` |
+//! | hyper | `hyper` | an accept loop of your own, which ends at `closed` |
 //!
 //! Under TLS, axum's and tonic's connections cannot be read from beneath. There the promise covers
 //! only the requests that have reached the layer.
@@ -20,8 +20,6 @@
 mod connection;
 mod handover;
 mod listener;
-#[cfg(feature = "hyper")]
-pub(crate) mod meter;
 pub(crate) mod stock;
 pub(crate) mod uncounted;
 
@@ -32,6 +30,3 @@ pub use self::stock::Closed;
 #[cfg(feature = "axum")]
 pub use self::stock::{AxumListener, WithConnectInfo};
 pub use crate::socket::accept::Accept;
-// These are part of the server. This is only their public path, and nothing here uses them.
-#[cfg(feature = "hyper")]
-pub use crate::server::functions::{serve, serve_with};

@@ -1,7 +1,7 @@
-//! Tells systemd how the service is doing. Without the feature, or outside systemd, it does nothing.
+//! Tells systemd how the service is doing. Outside systemd it does nothing.
 
 /// Sends `message`, which is lines such as `READY=1`.
-#[cfg(all(unix, feature = "systemd"))]
+#[cfg(unix)]
 pub(crate) fn notify(message: &str) {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else {
         return;
@@ -11,11 +11,11 @@ pub(crate) fn notify(message: &str) {
     }
 }
 
-#[cfg(not(all(unix, feature = "systemd")))]
+#[cfg(not(unix))]
 pub(crate) fn notify(_: &str) {}
 
 /// A name that starts with `@` is that of an abstract socket.
-#[cfg(all(unix, feature = "systemd"))]
+#[cfg(unix)]
 fn send(socket: &std::ffi::OsStr, message: &str) -> std::io::Result<usize> {
     #[cfg(target_os = "linux")]
     use std::os::linux::net::SocketAddrExt;

@@ -1,21 +1,19 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
 use std::time::Duration;
 
 use hyper_util::rt::TokioTimer;
 use hyper_util::server::conn::auto::Builder;
-use socket2::Socket;
 
 use super::accepted::Accepted;
-use super::address::{Address, Bind, Target};
+use super::address::Bind;
 use super::error::StartError;
 use super::executor::Executor;
 use super::handshake::Handshake;
 use super::lifecycle::Limits;
+use super::listen::Endpoint;
 use crate::drain::describe_panic;
 use crate::http::{DrainLayer, NoExemptions, Unavailable};
-use crate::socket::queue::Ownership;
 use crate::socket::timeouts::{HANDSHAKE_TIMEOUT, HEAD_TIMEOUT};
 use crate::{BoxError, Drain};
 
@@ -50,26 +48,12 @@ pub struct Server<S, R = Unavailable, E = NoExemptions> {
 }
 
 pub(super) struct Settings {
-    pub(super) drain: Drain,
-    pub(super) target: Target,
+    pub(super) endpoint: Endpoint,
     pub(super) hyper: Builder<Executor>,
     pub(super) handshake: Handshake,
     pub(super) limits: Limits,
-    pub(super) supervisor: Option<Box<dyn Supervisor>>,
     /// The first setting that made no sense.
     pub(super) error: Option<StartError>,
-}
-
-pub(crate) type Running = Pin<Box<dyn Future<Output = ()> + Send>>;
-
-/// Whoever runs a server, if it is not simply spawned.
-pub(crate) trait Supervisor: Send {
-    /// Opens the socket for `address`. It may be one that was passed to the process.
-    fn listen(&mut self, address: &Address) -> Result<(Socket, Ownership), StartError>;
-
-    /// Runs `server`, which stops with `drain`. `socket` is a duplicate of what it listens on, and
-    /// keeps the port open.
-    fn run(self: Box<Self>, server: Running, socket: Socket, drain: Drain);
 }
 
 impl<S> Server<S> {
@@ -88,26 +72,9 @@ impl<S> Server<S> {
             connect_info: false,
         };
         let limits = Limits { max_age: None, head_timeout: Some(HEAD_TIMEOUT), is_layered: true };
-        let (layer, drain, target) = (DrainLayer::new(drain), drain.clone(), address.into_target());
-        Self {
-            app,
-            layer,
-            settings: Settings {
-                drain,
-                target,
-                hyper,
-                handshake,
-                limits,
-                supervisor: None,
-                error: None,
-            },
-        }
-    }
-
-    #[cfg(feature = "shutdown")]
-    pub(crate) fn supervised(mut self, supervisor: impl Supervisor + 'static) -> Self {
-        self.settings.supervisor = Some(Box::new(supervisor));
-        self
+        let layer = DrainLayer::new(drain);
+        let endpoint = Endpoint::new(drain, address.into_target());
+        Self { app, layer, settings: Settings { endpoint, hyper, handshake, limits, error: None } }
     }
 }
 
@@ -130,29 +97,7 @@ impl<S, R, E> Server<S, R, E> {
 
     /// Has the server stop with `stage`, which is a later stage of its `Shutdown` or a child drain.
     pub fn stage(mut self, stage: &Drain) -> Self {
-        self.settings.drain = stage.clone();
-        self
-    }
-
-    /// Serves TLS with a certificate chain and its private key, each in a PEM file.
-    ///
-    /// rustls needs a crypto provider. Depending on `rustls` with its default features gives it one.
-    #[cfg(feature = "tls")]
-    pub fn tls(self, chain: impl AsRef<std::path::Path>, key: impl AsRef<std::path::Path>) -> Self {
-        match super::tls::load(chain.as_ref(), key.as_ref()) {
-            Ok(config) => self.tls_config(config),
-            Err(error) => self.fail(error),
-        }
-    }
-
-    /// Serves TLS with a rustls configuration of your own, such as one that asks for client
-    /// certificates. If it lists no ALPN protocols, it gets HTTP/2 and HTTP/1.1.
-    #[cfg(feature = "tls")]
-    pub fn tls_config(
-        mut self,
-        config: impl Into<std::sync::Arc<tokio_rustls::rustls::ServerConfig>>,
-    ) -> Self {
-        self.settings.handshake.tls = Some(super::tls::acceptor(config.into()));
+        self.settings.endpoint.drain = stage.clone();
         self
     }
 
@@ -229,7 +174,7 @@ impl<S, R, E> Server<S, R, E> {
         }
     }
 
-    fn check(self, name: &str, time: Duration) -> Self {
+    pub(super) fn check(self, name: &str, time: Duration) -> Self {
         if time.is_zero() || time > LONGEST {
             let action = format!("use {time:?} as the {name}");
             let error = StartError::new(action, "it must be more than zero, and at most a year");
@@ -238,7 +183,7 @@ impl<S, R, E> Server<S, R, E> {
         self
     }
 
-    fn fail(mut self, error: StartError) -> Self {
+    pub(super) fn fail(mut self, error: StartError) -> Self {
         self.settings.error.get_or_insert(error);
         self
     }

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 
+use super::meter::Meter;
 use crate::Guard;
-use crate::net::meter::Meter;
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

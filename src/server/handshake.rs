@@ -1,20 +1,18 @@
 //! All that comes between accepting a connection and speaking HTTP on it.
 
-use std::any::Any;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 #[cfg(feature = "tonic")]
 use tonic::transport::server::Connected;
 
+use super::accept::Stream;
 use super::accepted::Accepted;
 use super::service::Peer;
 use crate::BoxError;
-use crate::net::Connection;
 use crate::socket::kernel::Io;
 
 pub(super) type OnAccept = Box<
@@ -26,30 +24,34 @@ pub(super) type OnAccept = Box<
 pub(super) struct Handshake {
     pub(super) on_accept: Option<OnAccept>,
     #[cfg(feature = "tls")]
-    pub(super) tls: Option<tokio_rustls::TlsAcceptor>,
+    pub(super) tls: Option<Arc<tokio_rustls::rustls::ServerConfig>>,
     pub(super) timeout: Duration,
     #[cfg(feature = "axum")]
     pub(super) connect_info: bool,
 }
 
 impl Handshake {
-    pub(super) fn run<IO: Io, A: Any>(
+    pub(super) fn run(
         self: Arc<Self>,
-        connection: Connection<IO>,
-        address: A,
-    ) -> impl Future<Output = Result<(Box<dyn Io>, Peer), BoxError>> + Send + use<IO, A> {
-        let socket: &dyn Any = connection.get_ref();
-        // Only tonic's handlers can ask for the local address, and it costs a system call.
-        let tcp = socket.downcast_ref::<TcpStream>().filter(|_| cfg!(feature = "tonic"));
-        let local = tcp.and_then(|stream| stream.local_addr().ok());
+        meter: Arc<super::meter::Meter>,
+        stream: Stream,
+        address: Option<SocketAddr>,
+    ) -> impl Future<Output = Result<(Box<dyn Io>, Peer), BoxError>> + Send + use<> {
         let peer = Peer::default();
-        #[cfg(all(unix, feature = "tonic"))]
-        let peer = socket
-            .downcast_ref::<tokio::net::UnixStream>()
-            .into_iter()
-            .fold(peer, |peer, stream| peer.tell_grpc(stream.connect_info()));
-        let address = (&address as &dyn Any).downcast_ref::<SocketAddr>().copied();
-        let accepted = Accepted { io: Box::new(connection), peer: address, local };
+        let (io, local, peer): (Box<dyn Io>, _, _) = match stream {
+            Stream::Tcp(stream) => {
+                let local = stream.local_addr().ok();
+                (Box::new(stream), local, peer)
+            }
+            #[cfg(unix)]
+            Stream::Unix(stream) => {
+                #[cfg(feature = "tonic")]
+                let peer = peer.tell_grpc(stream.connect_info());
+                (Box::new(stream), None, peer)
+            }
+        };
+        let io = Box::new(super::meter::Metered::new(meter, io));
+        let accepted = Accepted { io, peer: address, local };
         async move { timeout(self.timeout, self.shake_hands(accepted, peer)).await? }
     }
 
@@ -73,7 +75,8 @@ impl Handshake {
         let peer = peer.tell_grpc(accepted.connect_info());
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.tls {
-            let stream = Box::pin(tls.accept(accepted)).await?;
+            let stream =
+                Box::pin(tokio_rustls::TlsAcceptor::from(tls.clone()).accept(accepted)).await?;
             #[cfg(feature = "tonic")]
             let peer = peer.tell_grpc(stream.connect_info());
             return Ok((Box::new(stream), peer));

@@ -10,9 +10,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::debts::{Debt, Debts, Flag};
+use super::meter::{Meter, Peek};
 use crate::Phase;
 use crate::drain::{Link, LinkKind, State, Status, Watcher, WorkKind, scatter};
-use crate::net::meter::{Meter, Peek};
 use crate::net::uncounted::{UNCOUNTED, Uncounted};
 use crate::socket::alarm::Alarm;
 use crate::socket::linger::UNDELIVERED;

@@ -12,11 +12,12 @@ mod connection;
 mod debts;
 mod error;
 mod executor;
-pub(crate) mod functions;
 #[cfg(feature = "tonic")]
 mod grpc;
 mod handshake;
 mod lifecycle;
+mod listen;
+mod meter;
 mod service;
 mod start;
 #[cfg(feature = "tls")]
@@ -28,10 +29,4 @@ pub use self::address::Bind;
 pub use self::builder::Server;
 pub use self::error::StartError;
 pub use self::executor::Executor;
-pub use self::start::Serving;
-
-#[cfg(feature = "shutdown")]
-pub(crate) use self::{
-    address::Address,
-    builder::{Running, Supervisor},
-};
+pub use self::listen::Serving;

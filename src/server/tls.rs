@@ -2,21 +2,33 @@ use std::panic::catch_unwind;
 use std::path::Path;
 use std::sync::Arc;
 
-use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use super::builder::Server;
 use super::error::StartError;
 
-pub(super) fn acceptor(mut config: Arc<ServerConfig>) -> TlsAcceptor {
-    if config.alpn_protocols.is_empty() {
-        Arc::make_mut(&mut config).alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+impl<S, R, E> Server<S, R, E> {
+    /// Serves TLS with a certificate chain and its private key, each in a PEM file.
+    ///
+    /// rustls needs a crypto provider. Depending on `rustls` with its default features gives it one.
+    pub fn tls(self, chain: impl AsRef<std::path::Path>, key: impl AsRef<std::path::Path>) -> Self {
+        match load(chain.as_ref(), key.as_ref()) {
+            Ok(config) => self.tls_config(config),
+            Err(error) => self.fail(error),
+        }
     }
-    config.into()
+
+    /// Serves TLS with a rustls configuration of your own, such as one that asks for client
+    /// certificates. If it lists no ALPN protocols, it gets HTTP/2 and HTTP/1.1.
+    pub fn tls_config(mut self, config: impl Into<Arc<ServerConfig>>) -> Self {
+        self.settings.handshake.tls = Some(config.into());
+        self
+    }
 }
 
-pub(super) fn load(chain: &Path, key: &Path) -> Result<ServerConfig, StartError> {
+fn load(chain: &Path, key: &Path) -> Result<ServerConfig, StartError> {
     let unreadable = |what, path: &Path, error| {
         StartError::new(format_args!("read a PEM {what} from {}", path.display()), error)
     };

@@ -74,7 +74,7 @@ impl Backlog {
 
 /// Has the kernel ignore new connections, while those that are shaking hands still complete. Their
 /// clients try again, and are refused once the port has closed.
-#[cfg(all(feature = "hyper", target_os = "linux"))]
+#[cfg(target_os = "linux")]
 pub(crate) fn ignore_new_connections(listener: &socket2::Socket) {
     use socket2::SockFilter;
 
@@ -88,5 +88,5 @@ pub(crate) fn ignore_new_connections(listener: &socket2::Socket) {
     ]);
 }
 
-#[cfg(all(feature = "hyper", not(target_os = "linux")))]
+#[cfg(not(target_os = "linux"))]
 pub(crate) fn ignore_new_connections(_: &socket2::Socket) {}

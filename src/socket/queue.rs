@@ -20,7 +20,6 @@ const MAX_SWEEP: u32 = 65_536;
 #[derive(Clone, Debug)]
 pub(crate) enum Ownership {
     /// This crate bound the socket, so no one else can have it.
-    #[cfg(feature = "hyper")]
     Bound,
     Sole,
     /// The last holder sweeps it.
@@ -62,7 +61,6 @@ impl<L: Accept> Queue<L> {
     fn claim(&mut self) -> bool {
         let is_ours = match std::mem::replace(&mut self.ownership, Ownership::Inherited) {
             _ if self.intake.state().status().has(Status::REPLACED) => false,
-            #[cfg(feature = "hyper")]
             Ownership::Bound => {
                 // Otherwise a client could connect between the end of the sweep and the close.
                 self.socket.socket().inspect(|socket| kernel::ignore_new_connections(socket));

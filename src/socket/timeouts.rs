@@ -45,13 +45,10 @@ impl LingerTimeouts {
 }
 
 /// In maintenance, HTTP/2 clients are moved off over this long, as they are over a stop's delay.
-#[cfg(feature = "hyper")]
 pub(crate) const MAINTENANCE_DELAY: Duration = Duration::from_secs(2);
 
 /// The default time for a head, which is hyper's own.
-#[cfg(feature = "hyper")]
 pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The default time for a handshake. It allows for a few lost packets.
-#[cfg(feature = "hyper")]
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

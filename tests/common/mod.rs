@@ -3,6 +3,8 @@
 pub mod client;
 #[path = "../../examples"]
 pub mod examples {
+    #[path = "support/accept_loop.rs"]
+    pub mod accept_loop;
     #[path = "support/pacer.rs"]
     pub mod pacer;
     #[path = "drills/routes.rs"]

@@ -10,13 +10,14 @@ use tokio::io::AsyncWrite;
 use tokio::net::{TcpListener, TcpStream};
 use tower::Layer;
 use tower_drain::http::DrainLayer;
-use tower_drain::net::{self, Connection, Listener};
+use tower_drain::net::{Connection, Listener};
 use tower_drain::{Drain, Phase, Shutdown};
 
 use crate::common::client::{self, read_response, send};
+use crate::common::examples::accept_loop;
 use crate::common::examples::routes::routes;
 use crate::common::{Log, soon};
-use crate::server::{Server, bind, builder, patient};
+use crate::server::{Server, bind, patient};
 
 /// Connects without letting the runtime run, so that tokio hears of none of them.
 fn queue_up(address: SocketAddr, count: usize) -> Vec<TcpStream> {
@@ -34,9 +35,8 @@ fn serve(
     listener: Listener<TcpListener>,
     answer: &'static str,
 ) -> tokio::task::JoinHandle<()> {
-    tokio::spawn(net::serve(
+    tokio::spawn(accept_loop::serve(
         listener,
-        builder(),
         DrainLayer::new(drain).layer(Router::new().route("/", get(answer))),
     ))
 }
@@ -101,7 +101,7 @@ async fn a_unix_socket_and_a_tcp_port_share_one_drain() {
         (Listener::new(&drain, tokio::net::UnixListener::bind(&path).unwrap()), bind(&drain).await);
     let closed = unix.closed();
     shutdown.server("unix", axum::serve(unix, app.clone()).with_graceful_shutdown(closed));
-    shutdown.server("tcp", net::serve(tcp, builder(), app));
+    shutdown.server("tcp", accept_loop::serve(tcp, app));
 
     // Both are still in the accept queue when the stop begins.
     let mut local = tokio::net::UnixStream::connect(&path).await.unwrap();

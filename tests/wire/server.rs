@@ -2,17 +2,16 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use axum::Router;
-use hyper_util::rt::TokioExecutor;
-use hyper_util::server::conn::auto::Builder;
 use tokio::io::DuplexStream;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tower::Layer;
 use tower_drain::http::DrainLayer;
-use tower_drain::net::{self, Connection, Listener};
+use tower_drain::net::{Connection, Listener};
 use tower_drain::{Budget, Drain, Phase, Report, Shutdown};
 
+use crate::common::examples::accept_loop;
 use crate::common::examples::routes::routes;
 use crate::common::{soon, until};
 
@@ -22,7 +21,7 @@ pub enum Flavour {
     Hyper,
 }
 
-/// Runs a test on stock `axum::serve` and on the crate's hyper loop.
+/// Runs a test on stock `axum::serve` and on a hyper loop of the user's own.
 pub async fn on_both(test: impl AsyncFn(Server)) {
     tokio::join!(
         test(Server::start(Flavour::Axum, patient()).await),
@@ -39,10 +38,6 @@ pub async fn bind(drain: &Drain) -> (Listener<TcpListener>, SocketAddr) {
     let listener = Listener::new(drain, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let address = listener.local_addr().unwrap();
     (listener, address)
-}
-
-pub fn builder() -> Builder<TokioExecutor> {
-    Builder::new(TokioExecutor::new())
 }
 
 /// A running stop. `A` is how to reach its server.
@@ -94,7 +89,7 @@ impl Server {
             Flavour::Axum => {
                 shutdown.server("axum", axum::serve(listener, app).with_graceful_shutdown(closed))
             }
-            Flavour::Hyper => shutdown.server("hyper", net::serve(listener, builder(), app)),
+            Flavour::Hyper => shutdown.server("hyper", accept_loop::serve(listener, app)),
         };
         Self::running(shutdown, address)
     }

@@ -10,9 +10,10 @@ use tower_drain::{Drain, Phase, net};
 use crate::common::client::{
     PING, PREFACE, frames, http2, http2_get, read_head, read_response, read_rest, send,
 };
+use crate::common::examples::accept_loop;
 use crate::common::examples::routes::routes;
 use crate::common::{soon, until};
-use crate::server::{Flavour, Server, bind, builder, on_both, patient};
+use crate::server::{Flavour, Server, bind, on_both, patient};
 
 #[tokio::test]
 async fn requests_on_their_way_at_the_close_are_served() {
@@ -46,9 +47,8 @@ async fn a_client_that_is_refused_in_the_middle_of_an_upload_can_read_why() {
     for refuses in [Drain::clone, Drain::child] {
         let drain = Drain::new();
         let ((listener, address), refusing) = (bind(&drain).await, refuses(&drain));
-        tokio::spawn(net::serve(
+        tokio::spawn(accept_loop::serve(
             listener,
-            builder(),
             DrainLayer::new(&refusing).layer(routes(&drain)),
         ));
         let mut client = tokio::net::TcpStream::connect(address).await.unwrap();
@@ -120,11 +120,7 @@ async fn a_cut_body_that_only_the_close_would_end_is_reset() {
     for cuts in [Drain::clone, Drain::child] {
         let drain = Drain::new();
         let ((listener, address), cutting) = (bind(&drain).await, cuts(&drain));
-        tokio::spawn(net::serve(
-            listener,
-            builder(),
-            DrainLayer::new(&cutting).layer(routes(&drain)),
-        ));
+        tokio::spawn(accept_loop::serve(listener, DrainLayer::new(&cutting).layer(routes(&drain))));
         let mut client = tokio::net::TcpStream::connect(address).await.unwrap();
         client.write_all(b"GET /download?chunks=2&ms=99999 HTTP/1.0\r\n\r\n").await.unwrap();
         read_head(&mut client).await.unwrap();

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use futures_util::TryFutureExt;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto::Builder;
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncWriteExt;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -11,12 +14,12 @@ use tonic::service::InterceptorLayer;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity, ServerTlsConfig};
 use tower::Layer;
 use tower_drain::http::DrainLayer;
-use tower_drain::{Phase, Shutdown, net};
+use tower_drain::{Phase, Shutdown};
 
 use crate::common::client::{read_response, read_rest, send, upgrade};
 use crate::common::examples::pacer::{Pacer, call_slow};
 use crate::common::examples::routes::routes;
-use crate::server::{Server, bind, builder, patient};
+use crate::server::{Server, bind, patient};
 
 /// The start of a ClientHello.
 const STALLED: &[u8] = b"\x16\x03\x01\x02\x00\x01";
@@ -40,13 +43,25 @@ async fn under_rustls_work_finishes_and_a_stalled_handshake_holds_nothing_up() {
         (TlsAcceptor::from(Arc::new(config.unwrap())), Shutdown::new(patient()).unwrap());
     let ((listener, address), drain) = (bind(&shutdown.drain()).await, shutdown.drain());
     let app = DrainLayer::new(&drain).layer(routes(&drain));
-    shutdown.server(
-        "https",
-        net::serve_with(listener, builder(), move |connection, _| {
-            let app = app.clone();
-            acceptor.accept(connection).map_ok(|stream| (stream, app))
-        }),
-    );
+    let (mut listener, graceful) = (listener, GracefulShutdown::new());
+    let mut closed = listener.closed();
+    shutdown.server("https", async move {
+        loop {
+            let (connection, _) = tokio::select! {
+                accepted = listener.accept() => accepted,
+                () = &mut closed => break,
+            };
+            let (handshake, watcher) = (acceptor.accept(connection), graceful.watcher());
+            let service = TowerToHyperService::new(app.clone());
+            tokio::spawn(async move {
+                let Ok(stream) = handshake.await else { return };
+                let builder = Builder::new(TokioExecutor::new());
+                let served = builder.serve_connection_with_upgrades(TokioIo::new(stream), service);
+                let _ = watcher.watch(served).await;
+            });
+        }
+        graceful.shutdown().await;
+    });
     let server = Server::running(shutdown, address);
 
     let mut stalled = server.connect().await;

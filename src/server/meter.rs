@@ -2,9 +2,11 @@
 
 use std::any::Any;
 use std::io;
+use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll, Waker};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::drain::{Link, LinkKind, State};
 use crate::socket::kernel::{self, Backlog, Io};
@@ -144,7 +146,7 @@ impl Meter {
 /// The IO's side.
 impl Meter {
     #[inline]
-    pub(super) fn before(&self, side: Side, cx: &Context<'_>, io: &dyn Any) -> io::Result<()> {
+    pub(crate) fn before(&self, side: Side, cx: &Context<'_>, io: &dyn Any) -> io::Result<()> {
         if self.is_wanted.load(Relaxed) { self.attend(side, cx, io) } else { Ok(()) }
     }
 
@@ -164,27 +166,97 @@ impl Meter {
     }
 
     #[inline]
-    pub(super) fn count_read(&self, count: usize) {
+    pub(crate) fn count_read(&self, count: usize) {
         self.read.store(self.read() + count as u64, Relaxed);
     }
 
     #[inline]
-    pub(super) fn count_write(&self, result: &Poll<io::Result<usize>>) {
+    pub(crate) fn count_write(&self, result: &Poll<io::Result<usize>>) {
         self.is_blocked.store(result.is_pending(), Relaxed);
         if let Poll::Ready(Ok(count)) = *result {
             self.written.store(self.written() + count as u64, Relaxed);
         }
     }
 
-    pub(super) fn is_upgraded(&self) -> bool {
+    fn is_upgraded(&self) -> bool {
         matches!(self.shared.lock().mode, Mode::Upgraded)
     }
 
-    pub(super) fn give_back(&self, io: Box<dyn Io>) {
+    pub(crate) fn give_back(&self, io: Box<dyn Io>) {
         let mut shared = self.shared.lock();
         shared.returned = Some(io);
         let owner = shared.owner.take();
         drop(shared);
         owner.into_iter().for_each(Waker::wake);
+    }
+}
+
+pub(super) struct Metered {
+    io: Option<Box<dyn Io>>,
+    meter: std::sync::Arc<Meter>,
+}
+
+impl Metered {
+    pub(super) fn new(meter: std::sync::Arc<Meter>, io: Box<dyn Io>) -> Self {
+        Self { io: Some(io), meter }
+    }
+
+    fn begin(&mut self, side: Side, cx: &Context<'_>) -> io::Result<Pin<&mut dyn Io>> {
+        let io = &mut **self.io.as_mut().expect("only drop takes the IO");
+        self.meter.before(side, cx, io)?;
+        Ok(Pin::new(io))
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        let result = self.begin(Side::Read, cx)?.poll_read(cx, buf);
+        self.meter.count_read(buf.filled().len() - before);
+        result
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[io::IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let result = self.begin(Side::Write, cx)?.poll_write_vectored(cx, bufs);
+        self.meter.count_write(&result);
+        result
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.begin(Side::Write, cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.begin(Side::Write, cx)?.poll_shutdown(cx)
+    }
+}
+
+impl Drop for Metered {
+    fn drop(&mut self) {
+        if let Some(io) = self.io.take() {
+            self.meter.give_back(io);
+        }
     }
 }
