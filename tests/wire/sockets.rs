@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower::Layer;
 use tower_drain::http::DrainLayer;
-use tower_drain::{Drain, Phase, net};
+use tower_drain::{Drain, Phase};
 
 use crate::common::client::{
     PING, PREFACE, frames, http2, http2_get, read_head, read_response, read_rest, send,

@@ -1,0 +1,1 @@
+//! How a server listens: addresses, certificates, limits and the closing of its port.
