@@ -8,7 +8,7 @@ use axum::body::{Body, Bytes};
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::extract::{ConnectInfo, DefaultBodyLimit, Query, State};
 use axum::http::{Response, StatusCode};
-use axum::response::sse::Event;
+use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Sse};
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Extension, Router};
@@ -39,8 +39,24 @@ pub fn routes(drain: &Drain) -> Router {
                 vec![b'x'; number(&parameters, "mb").min(1024) << 20]
             }),
         )
-        .route("/download", get(download))
+        .route(
+            "/kb",
+            get(async |parameters: Parameters| {
+                vec![b'x'; number(&parameters, "n").min(1 << 20) << 10]
+            }),
+        )
+        .route("/download", get(download).post(download))
         .route("/exempt/download", get(download))
+        .route("/healthz", get("healthy\n"))
+        .route("/plain/events", get(plain_events))
+        .route("/plain/ws", get(plain_websocket))
+        .route(
+            "/marked/ws",
+            get(async |upgrade| (Extension(Endless::new()), plain_websocket(upgrade).await)),
+        )
+        .route("/plain/spawn", any(plain_spawn))
+        .route("/ingest", post(ingest))
+        .route("/deny", post(StatusCode::FORBIDDEN))
         .route(
             "/events",
             get(async || (Extension(Endless::new()), Sse::new(ticks(Duration::from_millis(100))))),
@@ -96,14 +112,27 @@ async fn long_poll(State(drain): State<Drain>) -> StatusCode {
     if dismissed.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::OK }
 }
 
-async fn echo(mut socket: WebSocket, drain: Drain) {
-    let echoing = async {
-        while let Some(Ok(message)) = socket.recv().await {
-            let _ = socket.send(message).await;
-        }
+async fn plain_events(parameters: Parameters) -> impl IntoResponse {
+    let events = match pause(&parameters) {
+        Duration::ZERO => stream::pending().boxed(),
+        every => ticks(every).boxed(),
     };
+    Sse::new(events).keep_alive(KeepAlive::new().interval(Duration::from_millis(500)))
+}
+
+async fn plain_websocket(upgrade: WebSocketUpgrade) -> Response<Body> {
+    upgrade.on_upgrade(async |mut socket| echo_all(&mut socket).await)
+}
+
+async fn echo_all(socket: &mut WebSocket) {
+    while let Some(Ok(message)) = socket.recv().await {
+        let _ = socket.send(message).await;
+    }
+}
+
+async fn echo(mut socket: WebSocket, drain: Drain) {
     tokio::select! {
-        () = echoing => return,
+        () = echo_all(&mut socket) => return,
         () = drain.dismissed() => {}
     }
     let _ = socket
@@ -126,9 +155,26 @@ async fn download(parameters: Parameters) -> impl IntoResponse {
 }
 
 async fn spawn(State(drain): State<Drain>, parameters: Parameters) -> StatusCode {
-    let task = drain.spawn("background", async move {
-        sleep(pause(&parameters)).await;
-        println!("background done");
+    let task = drain.spawn("background", background(pause(&parameters)));
+    task.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::ACCEPTED)
+}
+
+async fn plain_spawn(parameters: Parameters) -> StatusCode {
+    tokio::spawn(background(pause(&parameters)));
+    StatusCode::ACCEPTED
+}
+
+async fn background(time: Duration) {
+    sleep(time).await;
+    println!("background done");
+}
+
+async fn ingest(State(drain): State<Drain>, body: Body) -> StatusCode {
+    let task = drain.spawn("ingest", async {
+        match axum::body::to_bytes(body, usize::MAX).await {
+            Ok(upload) => println!("ingested {}", upload.len()),
+            Err(error) => println!("the upload failed: {error}"),
+        }
     });
     task.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::ACCEPTED)
 }

@@ -6,6 +6,11 @@
 //! | `DRILL_DATABASE` | `hang`, `fail` or `panic` breaks the first hook |
 //! | `DRILL_MIDDLEWARE` | `before:MS`, `after:MS` or `spawn` puts a middleware around all routes |
 //! | `DRILL_MAX_AGE_MS` | limits the age of connections |
+//! | `DRILL_TIMEOUT_MS` | limits the time for a handshake and for a head |
+//! | `DRILL_ADDRESS` | is listened on, in place of `PORT` |
+//! | `DRILL_CHAIN`, `DRILL_KEY` | are PEM files to serve TLS from |
+//! | `DRILL_HTTP2_WEBSOCKETS` | `1` offers WebSockets over HTTP/2 |
+//! | `DRILL_PROBES` | `failing` gives the app probes of its own that fail, and `guarded` a fallback that says 401 |
 //! | `DRILL_RESTART_MS` | limits the wait for the new process in a restart in place |
 //! | `DRILL_READY_FILE` | fails readiness while there is no such file |
 //! | `DRILL_ADMIN` | `serve` or `plain` adds an admin server on `ADMIN_PORT`, run in that way |
@@ -21,6 +26,8 @@ use axum::Router;
 use axum::extract::Request;
 use axum::middleware::{Next, from_fn};
 use axum::response::Response;
+use axum::routing::get;
+use http::StatusCode;
 use support::pacer::Pacer;
 use support::setting;
 use tokio::time::sleep;
@@ -69,7 +76,7 @@ async fn serve(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
         shutdown.serve("grpc", address, routes).await?;
         return Ok(());
     }
-    let app = with_middleware(routes(&drain).route("/late/slow", slow()));
+    let app = with_middleware(with_probes(routes(&drain).route("/late/slow", slow())));
     let address = setting("DRILL_ADDRESS", format!("{}:{}", address.0, address.1));
     let mut server =
         shutdown.serve("http", address, app).connect_info().layer(|layer| layer.exempt(is_exempt));
@@ -140,6 +147,16 @@ fn is_exempt<B>(request: &http::Request<B>) -> bool {
     request.uri().path().starts_with("/exempt/")
 }
 
+fn with_probes(app: Router) -> Router {
+    match setting("DRILL_PROBES", String::new()).as_str() {
+        "failing" => app
+            .route("/readyz", get(StatusCode::SERVICE_UNAVAILABLE))
+            .route("/livez", get(StatusCode::INTERNAL_SERVER_ERROR)),
+        "guarded" => app.fallback(StatusCode::UNAUTHORIZED),
+        _ => app,
+    }
+}
+
 fn with_middleware(app: Router) -> Router {
     let chosen = setting("DRILL_MIDDLEWARE", String::new());
     let (kind, ms) = chosen.split_once(':').unwrap_or((&chosen, "0"));
@@ -155,9 +172,7 @@ fn with_middleware(app: Router) -> Router {
             response
         })),
         "spawn" => app.layer(from_fn(async |request: Request, next: Next| {
-            tokio::spawn(next.run(request))
-                .await
-                .map_err(|_| http::StatusCode::INTERNAL_SERVER_ERROR)
+            tokio::spawn(next.run(request)).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
         })),
         _ => app,
     }
