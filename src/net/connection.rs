@@ -7,7 +7,6 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::stock::Lifecycle;
 use crate::Drain;
-use crate::socket::kernel::Backlog;
 use crate::socket::side::Side;
 
 /// A counted connection, over any IO. Put it directly on the socket, beneath TLS.
@@ -131,13 +130,8 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncWrite for Connect
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let (io, tracker) = self.begin(Side::Write, cx)?;
-        let may_wait = match tracker {
+        match tracker {
             Tracker::Stock(lifecycle) => lifecycle.before_shutdown(io),
-        };
-        // The FIN would queue behind the unsent output anyway, so the linger sends it. A tunnel may
-        // be waiting on its half-close, and gets its FIN now.
-        if may_wait && Backlog::of(io) == Backlog::UNKNOWN {
-            return Poll::Ready(Ok(()));
         }
         Pin::new(io).poll_shutdown(cx)
     }

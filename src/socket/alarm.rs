@@ -11,18 +11,17 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
-    /// If `deadline` has not passed, the next [`set`](Self::set) rings no later than that.
-    pub(crate) fn has_passed(&mut self, deadline: Instant) -> bool {
-        let has_passed = Instant::now() >= deadline;
-        if !has_passed {
-            self.next = Some(self.next.map_or(deadline, |next| next.min(deadline)));
-        }
-        has_passed
+    /// Has the next [`arm`](Self::arm) wake the task no later than `deadline`.
+    pub(crate) fn ring_by(&mut self, deadline: Instant) {
+        self.next = Some(self.next.map_or(deadline, |next| next.min(deadline)));
     }
 
-    /// Has the task woken at the earliest deadline that was asked about since the last call.
-    pub(crate) fn set(&mut self, cx: &mut Context<'_>) {
-        let Some(deadline) = self.next.take() else { return self.timer = None };
+    /// Sets the timer to the earliest deadline since the last call, or frees it if there was none.
+    pub(crate) fn arm(&mut self, cx: &mut Context<'_>) {
+        let Some(deadline) = self.next.take() else {
+            self.timer = None;
+            return;
+        };
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         if timer.deadline() != deadline {
             timer.as_mut().reset(deadline);
@@ -30,5 +29,19 @@ impl Alarm {
         if timer.as_mut().poll(cx).is_ready() {
             cx.waker().wake_by_ref();
         }
+    }
+
+    /// If `deadline` has not passed, the next [`set`](Self::set) rings no later than that.
+    pub(crate) fn has_passed(&mut self, deadline: Instant) -> bool {
+        let has_passed = Instant::now() >= deadline;
+        if !has_passed {
+            self.ring_by(deadline);
+        }
+        has_passed
+    }
+
+    /// Has the task woken at the earliest deadline that was asked about since the last call.
+    pub(crate) fn set(&mut self, cx: &mut Context<'_>) {
+        self.arm(cx);
     }
 }

@@ -45,30 +45,33 @@ pub(crate) struct Backlog {
 }
 
 impl Backlog {
-    /// Something is unsent, but the kernel would not say how much. A FIN would hide even that.
-    pub(crate) const UNKNOWN: Self = Self { unsent: u64::MAX, unacknowledged: u64::MAX };
+    /// It is `None` if the kernel cannot say, as under gVisor. A FIN that is queued counts as a byte.
+    pub(crate) fn ask(io: &dyn Any) -> Option<Self> {
+        let Some(stream) = io.downcast_ref::<TcpStream>() else { return Some(Self::default()) };
+        let backlog = Self::of_tcp(stream);
+        // A socket that was reset keeps its counts, but has no peer. Its client wants nothing more.
+        if backlog != Some(Self::default()) && stream.peer_addr().is_err() {
+            return Some(Self::default());
+        }
+        backlog
+    }
+
+    pub(crate) fn of(io: &dyn Any) -> Self {
+        Self::ask(io).unwrap_or_default()
+    }
 
     #[cfg(target_os = "linux")]
-    pub(crate) fn of(io: &dyn Any) -> Self {
-        let Some(stream) = io.downcast_ref::<TcpStream>() else { return Self::default() };
-        // A socket that was reset has no peer, and its client wants nothing more.
-        let (Ok(local), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else {
-            return Self::default();
-        };
-        if let Some((unsent, unacknowledged)) = super::diag::queued(local, peer) {
-            return Self { unsent, unacknowledged };
-        }
-        // With a low-water mark of one byte, a socket is writable only when nothing is unsent.
-        let socket = SockRef::from(stream);
-        let has_unsent =
-            socket.set_tcp_notsent_lowat(1).is_ok() && !is_ready(&socket, PollFlags::OUT);
-        let _ = socket.set_tcp_notsent_lowat(0);
-        if has_unsent { Self::UNKNOWN } else { Self::default() }
+    fn of_tcp(stream: &TcpStream) -> Option<Self> {
+        let socket = std::os::fd::AsFd::as_fd(stream);
+        // gVisor refuses the first question, and always answers the second with zero.
+        let unsent = crate::sys::unsent(socket).ok()?;
+        let unacknowledged = crate::sys::unacknowledged(socket).ok()?;
+        Some(Self { unsent, unacknowledged })
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(crate) fn of(_: &dyn Any) -> Self {
-        Self::default()
+    fn of_tcp(_: &TcpStream) -> Option<Self> {
+        None
     }
 }
 

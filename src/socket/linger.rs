@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until};
 
 use super::kernel::{self, Backlog, Io};
-use super::timeouts::{KERNEL_CHECK, LingerTimeouts, STALLED_READER, peer_wait};
+use super::timeouts::{KERNEL_CHECK, LingerTimeouts, STALLED_CHECK, peer_wait};
 use crate::Wait;
 use crate::drain::{Event, Name, State, Until, WorkKind};
 use crate::sync::Arc;
@@ -55,35 +55,46 @@ impl Close {
 }
 
 impl Linger {
-    pub(crate) async fn run(mut self, io: &mut dyn Io, state: &Arc<State>) {
-        let (mut cut, mut input) = (Wait::new(state, Until::CUT), Input::new(self.is_request));
-        let (mut backlog, mut progress_at) = (Backlog::of(io), Instant::now());
+    /// Ends when the socket can be closed. If the cut comes first, it records the loss.
+    pub(crate) async fn run(self, io: &mut dyn Io, state: &Arc<State>) {
+        let mut cut = Wait::new(state, Until::CUT);
+        let mut input = Input::new(self.is_request);
+        let mut output = Output::new();
+        // If only the client's close can tell what has arrived, the client needs a reason to close.
+        let sends_fin = match self.close {
+            Close::Fin => true,
+            Close::Passive => self.owed > INITIAL_WINDOW && Backlog::ask(io).is_none(),
+            Close::Reset => false,
+        };
+        if sends_fin {
+            // This fails only if the client has gone, and the first read shows that.
+            let _ = io.shutdown().await;
+        }
         let mut delivered_at = None;
         loop {
-            let (now, status) = (Instant::now(), state.status());
-            if self.close == Close::Fin && backlog != Backlog::UNKNOWN {
-                let _ = io.shutdown().await;
-                self.close = Close::Passive;
-            }
-            let is_owing = self.written.saturating_sub(backlog.unsent) < self.owed;
-            let is_being_read = backlog.unacknowledged > 0
-                && self.close != Close::Reset
-                && !status.has_notice_of_cut()
-                && now < progress_at + peer_wait(&state.schedule());
-            let quiet_ends = input.quiet_ends(*delivered_at.get_or_insert(now), self.timeouts);
-            let wake_at = match is_owing {
-                true if status.is_cut() => break state.record_cut(Some(UNDELIVERED)),
-                true if !status.is_stopping() && now >= progress_at + STALLED_READER => break,
-                true => {
-                    delivered_at = None;
-                    now + KERNEL_CHECK
+            let now = Instant::now();
+            let status = state.status();
+            output.look(io, sends_fin);
+            let wake_at = if self.is_owing(output.backlog, &input) {
+                if status.is_cut() {
+                    state.record_cut(Some(UNDELIVERED));
+                    break;
                 }
-                false if status.is_cut() || self.close == Close::Reset => break,
-                false if is_being_read => now + KERNEL_CHECK,
-                false if now < quiet_ends => quiet_ends,
-                // The process may not have run while the time passed.
-                false if input.is_request.is_some() && kernel::unread(io) > 0 => now + KERNEL_CHECK,
-                false => break,
+                output.next_look()
+            } else {
+                let quiet_ends = input.quiet_ends(*delivered_at.get_or_insert(now), self.timeouts);
+                if status.is_cut() || self.close == Close::Reset {
+                    break;
+                } else if output.is_moving(state) && !status.has_notice_of_cut() {
+                    output.next_look()
+                } else if now < quiet_ends {
+                    quiet_ends
+                } else if input.is_request.is_some() && kernel::unread(io) > 0 {
+                    // The process may not have run while the time passed.
+                    now + KERNEL_CHECK
+                } else {
+                    break;
+                }
             };
             tokio::select! {
                 biased;
@@ -91,16 +102,54 @@ impl Linger {
                 () = sleep_until(wake_at) => {}
                 () = input.discard(io, state) => {}
             }
-            if backlog.unacknowledged > 0 {
-                let before = std::mem::replace(&mut backlog, Backlog::of(io));
-                if backlog.unacknowledged < before.unacknowledged {
-                    progress_at = Instant::now();
-                }
-            }
         }
         if self.close == Close::Reset {
             kernel::reset_on_close(io);
         }
+    }
+
+    fn is_owing(&self, backlog: Option<Backlog>, input: &Input) -> bool {
+        match backlog {
+            Some(backlog) => self.written.saturating_sub(backlog.unsent) < self.owed,
+            None => self.owed > INITIAL_WINDOW && !input.has_ended,
+        }
+    }
+}
+
+/// What the kernel last said of the output, and when the client last took some.
+struct Output {
+    backlog: Option<Backlog>,
+    moved_at: Instant,
+}
+
+impl Output {
+    fn new() -> Self {
+        Self { backlog: None, moved_at: Instant::now() }
+    }
+
+    fn look(&mut self, io: &dyn Io, has_fin: bool) {
+        if self.backlog == Some(Backlog::default()) {
+            return;
+        }
+        let backlog = Backlog::ask(io).map(|backlog| Backlog {
+            unsent: backlog.unsent.saturating_sub(has_fin.into()),
+            unacknowledged: backlog.unacknowledged.saturating_sub(has_fin.into()),
+        });
+        if backlog != self.backlog {
+            self.backlog = backlog;
+            self.moved_at = Instant::now();
+        }
+    }
+
+    /// Whether some is still on its way to a client that has been reading.
+    fn is_moving(&self, state: &State) -> bool {
+        self.backlog.is_some_and(|backlog| backlog.unacknowledged > 0)
+            && self.moved_at.elapsed() < peer_wait(&state.schedule())
+    }
+
+    /// The longer a reader has stalled, the less often it is looked at. Its close wakes the task.
+    fn next_look(&self) -> Instant {
+        Instant::now() + (self.moved_at.elapsed() / 2).clamp(KERNEL_CHECK, STALLED_CHECK)
     }
 }
 

@@ -2,8 +2,6 @@
 
 pub(crate) mod accept;
 pub(crate) mod alarm;
-#[cfg(target_os = "linux")]
-mod diag;
 pub(crate) mod kernel;
 pub(crate) mod linger;
 pub(crate) mod queue;

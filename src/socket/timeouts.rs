@@ -20,8 +20,8 @@ pub(crate) const KERNEL_CHECK: Duration = Duration::from_millis(50);
 /// Once counted work has ended, exempt requests get at least this long to end by themselves.
 pub(crate) const EXEMPT_WAIT: Duration = Schedule::DEFAULT_CLOSING;
 
-/// While serving, a closed connection whose client takes nothing for this long is left to the kernel.
-pub(crate) const STALLED_READER: Duration = Duration::from_secs(30);
+/// The kernel is asked this often about output that has not moved for a while.
+pub(crate) const STALLED_CHECK: Duration = Duration::from_secs(1);
 
 /// Input is discarded until it pauses for `quiet`, or for `limit` in all. No one pair suits both a
 /// slow reader and a client that is only idle.
@@ -41,7 +41,7 @@ impl LingerTimeouts {
         Self { limit: Duration::from_secs(4), ..Self::AFTER_IDLING };
     /// An HTTP/2 client sends window updates while it works through megabytes in its own buffers.
     pub(crate) const AFTER_BULK: Self =
-        Self { quiet: Duration::from_secs(2), limit: STALLED_READER };
+        Self { quiet: Duration::from_secs(2), limit: Duration::from_secs(30) };
 }
 
 /// In maintenance, HTTP/2 clients are moved off over this long, as they are over a stop's delay.

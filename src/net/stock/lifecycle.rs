@@ -202,12 +202,10 @@ impl Lifecycle {
         self.waits.as_ref().map(|waits| waits.written_before)
     }
 
-    /// Returns whether the FIN can be left to the linger.
-    pub(in crate::net) fn before_shutdown(&mut self, io: &dyn Any) -> bool {
+    pub(in crate::net) fn before_shutdown(&mut self, io: &dyn Any) {
         let written_before = self.written_before_stop();
         close::refuse_unread_request(&mut self.traffic, written_before, self.link.state(), io);
         self.traffic.is_shut_down = true;
-        written_before.is_some() && !self.traffic.is_upgraded()
     }
 
     pub(in crate::net) fn close(&mut self, mut io: impl Io) {
