@@ -3,7 +3,8 @@ use std::fmt;
 
 use crate::drain::printable;
 
-/// A [`Shutdown`](crate::Shutdown) could not be set up. The message names the setting and its value.
+/// A [`Shutdown`](crate::Shutdown) or a server could not be set up. The message names the setting,
+/// address or file, and the cause.
 #[derive(Clone, PartialEq, Eq)]
 pub struct SetupError(String);
 
@@ -12,8 +13,9 @@ impl SetupError {
         Self(format!("{}=\"{}\": {problem}", printable(name, 40), printable(value, 80)))
     }
 
-    pub(crate) fn system(action: &str, error: impl fmt::Display) -> Self {
-        Self(format!("cannot {action}: {error}"))
+    pub(crate) fn system(action: impl fmt::Display, cause: impl fmt::Display) -> Self {
+        let action = printable(&action.to_string(), 300);
+        Self(format!("cannot {action}: {}", printable(&cause.to_string(), 400)))
     }
 }
 

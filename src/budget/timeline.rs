@@ -92,6 +92,11 @@ impl Timeline {
         self.cut_of(later).map(|cut| earlier(cut, self.checkpoint))
     }
 
+    /// When to end that stage's unmarked streams. What a handler sends at the notice goes out first.
+    pub(crate) fn last_call_of(&self, later: u32) -> Option<Instant> {
+        self.cut_of(later).map(|cut| earlier(cut, self.checkpoint / 2))
+    }
+
     /// When the hooks that run beside the delay have to end. They may use half of the first
     /// stage's time for work, or more of it if they have `reserves`.
     pub(crate) fn before_close_ends(&self, reserves: Duration, later: u32) -> Option<Instant> {

@@ -87,6 +87,11 @@ pub(crate) struct Tally {
     pub(crate) finished: usize,
     pub(crate) refused: usize,
     pub(crate) too_late: usize,
+    pub(crate) dismissed: usize,
+    pub(crate) handed_back: usize,
+    pub(crate) failed: usize,
+    pub(crate) buried: usize,
+    pub(crate) unmarked: BTreeMap<Name, usize>,
     pub(crate) running: BTreeMap<Name, usize>,
     pub(crate) cut: BTreeMap<Name, usize>,
     /// What failed, and why.
@@ -155,6 +160,13 @@ impl Ledger {
         tally.finished += self.count(Event::Finished);
         tally.refused += self.count(Event::Refused);
         tally.too_late += self.count(Event::TooLate);
+        tally.dismissed += self.count(Event::Dismissed);
+        tally.handed_back += self.count(Event::HandedBack);
+        tally.failed += self.count(Event::Failed);
+        tally.buried += self.count(Event::Buried);
+        for (name, count) in self.unmarked.lock().iter() {
+            *tally.unmarked.entry(name.clone()).or_default() += count;
+        }
         tally.failures.extend(self.failures.lock().iter().cloned());
     }
 }

@@ -31,6 +31,7 @@ pub(crate) use self::links::spawn;
 pub(crate) use self::links::{Link, LinkKind};
 #[cfg(feature = "rt")]
 pub use self::readiness::Maintenance;
+pub(crate) use self::readiness::Unready;
 pub use self::readiness::{NotReady, ReadinessHold};
 pub(crate) use self::schedule::Schedule;
 pub(crate) use self::state::{Hold, State};

@@ -13,15 +13,44 @@ use crate::sync::{Arc, Mutex};
 /// A probe's answer lists at most this many reasons from each drain.
 const REASONS_SHOWN: usize = 8;
 
-/// Why a drain is not ready. Its `Display` is what the readiness probe answers.
+/// Why a drain is not ready. Its `Display` gives the reasons.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NotReady {
+    kind: Unready,
     reason: String,
 }
 
+/// The kinds of reason. Where there are several, the first is the one that is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Unready {
+    Stopping,
+    Starting,
+    Maintenance,
+    Check,
+    Held,
+}
+
 impl NotReady {
-    pub(super) fn because(reason: String) -> Self {
-        Self { reason }
+    pub(super) fn stopping() -> Self {
+        Self { kind: Unready::Stopping, reason: "shutting down".to_owned() }
+    }
+
+    /// Returns `None` if there is no reason.
+    pub(super) fn from_reasons(reasons: Vec<Reason>) -> Option<Self> {
+        let kind = reasons.iter().map(|reason| reason.kind).min()?;
+        let texts: Vec<String> = reasons.into_iter().map(|reason| reason.text).collect();
+        Some(Self { kind, reason: texts.join("; ") })
+    }
+
+    /// The kind of cause, which unlike the reasons is fit for a public port.
+    pub(crate) fn kind(&self) -> &'static str {
+        match self.kind {
+            Unready::Stopping => "shutting down",
+            Unready::Starting => "starting",
+            Unready::Maintenance => "in maintenance",
+            Unready::Check => "a check is failing",
+            Unready::Held => "not ready",
+        }
     }
 }
 
@@ -33,9 +62,10 @@ impl fmt::Display for NotReady {
 
 impl Error for NotReady {}
 
+#[derive(Clone)]
 pub(super) struct Reason {
-    pub(super) text: String,
-    pub(super) is_maintenance: bool,
+    kind: Unready,
+    text: String,
 }
 
 /// The reasons for which one drain fails readiness.
@@ -51,14 +81,14 @@ impl Reasons {
         key.take().map(|index| waiters::remove(&mut self.0.lock(), index));
     }
 
-    pub(super) fn list(&self) -> Vec<String> {
-        self.0.lock().iter().take(REASONS_SHOWN).map(|(_, reason)| reason.text.clone()).collect()
+    pub(super) fn list(&self) -> Vec<Reason> {
+        self.0.lock().iter().take(REASONS_SHOWN).map(|(_, reason)| reason.clone()).collect()
     }
 
     /// Calls `apply` with whether a reason is maintenance. No reason changes until it returns.
     pub(super) fn with_maintenance(&self, apply: impl FnOnce(bool)) {
         let reasons = self.0.lock();
-        apply(reasons.iter().any(|(_, reason)| reason.is_maintenance));
+        apply(reasons.iter().any(|(_, reason)| reason.kind == Unready::Maintenance));
     }
 }
 
@@ -83,7 +113,7 @@ impl Drain {
     /// assert!(drain.readiness().is_ok());
     /// ```
     pub fn hold_readiness(&self, reason: impl fmt::Display) -> ReadinessHold {
-        ReadinessHold::new(self.state(), &reason, false)
+        ReadinessHold::new(self.state(), &reason, Unready::Held)
     }
 
     /// Whether this instance should be sent traffic.
@@ -97,9 +127,9 @@ impl Drain {
 }
 
 impl ReadinessHold {
-    pub(super) fn new(state: &Arc<State>, reason: &dyn fmt::Display, is_maintenance: bool) -> Self {
+    pub(crate) fn new(state: &Arc<State>, reason: &dyn fmt::Display, kind: Unready) -> Self {
         let text = printable(&reason.to_string(), MAX_REASON);
-        Self { key: state.add_reason(Reason { text, is_maintenance }), state: state.clone() }
+        Self { key: state.add_reason(Reason { kind, text }), state: state.clone() }
     }
 }
 
@@ -150,7 +180,8 @@ impl Drain {
     /// # Ok(()) }
     /// ```
     pub fn maintenance(&self, reason: impl fmt::Display) -> Maintenance {
-        Maintenance { drain: self.clone(), _hold: ReadinessHold::new(self.state(), &reason, true) }
+        let hold = ReadinessHold::new(self.state(), &reason, Unready::Maintenance);
+        Maintenance { drain: self.clone(), _hold: hold }
     }
 }
 

@@ -286,10 +286,10 @@ impl State {
     pub(crate) fn readiness(&self) -> Result<(), NotReady> {
         let status = self.status();
         if status.is_stopping() && !status.has(Status::REPLACED) {
-            return Err(NotReady::because("shutting down".to_owned()));
+            return Err(NotReady::stopping());
         }
-        let reasons: Vec<String> = self.lineage().flat_map(|state| state.reasons.list()).collect();
-        if reasons.is_empty() { Ok(()) } else { Err(NotReady::because(reasons.join("; "))) }
+        let reasons = self.lineage().flat_map(|state| state.reasons.list()).collect();
+        NotReady::from_reasons(reasons).map_or(Ok(()), Err)
     }
 
     pub(super) fn add_reason(&self, reason: Reason) -> Key {

@@ -22,6 +22,12 @@ pub struct Report {
     finished: usize,
     refused: usize,
     too_late: usize,
+    dismissed: usize,
+    handed_back: usize,
+    failed: usize,
+    buried: usize,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(super) unmarked: Vec<Work>,
     cut: Vec<Work>,
     failures: Vec<Failure>,
     hooks: Vec<HookReport>,
@@ -53,6 +59,9 @@ impl Report {
         for (name, count) in tally.running {
             *tally.cut.entry(name).or_default() += count;
         }
+        // More time would not have ended a stream that has no end.
+        let is_unmarked = |(name, count)| tally.unmarked.get(name) >= Some(count);
+        let advice = advice.filter(|_| !tally.cut.iter().all(is_unmarked));
         let failures: Vec<Failure> =
             tally.failures.into_iter().map(|(name, error)| Failure { name, error }).collect();
         let hooks_succeeded = hooks.iter().all(|hook| hook.outcome == HookOutcome::Succeeded);
@@ -64,6 +73,11 @@ impl Report {
             finished: tally.finished,
             refused: tally.refused,
             too_late: tally.too_late,
+            dismissed: tally.dismissed,
+            handed_back: tally.handed_back,
+            failed: tally.failed,
+            buried: tally.buried,
+            unmarked: Work::list(tally.unmarked),
             cut: Work::list(tally.cut),
             failures,
             hooks,
@@ -110,6 +124,26 @@ impl Report {
     /// No server can prevent that, so they do not make the stop unclean.
     pub fn too_late(&self) -> usize {
         self.too_late
+    }
+
+    /// How many event streams and WebSockets were ended, so that their clients reconnect elsewhere.
+    pub fn dismissed(&self) -> usize {
+        self.dismissed
+    }
+
+    /// How many jobs went back to their queues with no attempt used.
+    pub fn handed_back(&self) -> usize {
+        self.handed_back
+    }
+
+    /// How many jobs failed during the stop.
+    pub fn failed(&self) -> usize {
+        self.failed
+    }
+
+    /// How many jobs were given up on during the stop.
+    pub fn buried(&self) -> usize {
+        self.buried
     }
 
     /// The work that was cut, left stuck or left unsettled. The commonest comes first.

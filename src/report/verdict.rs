@@ -30,6 +30,14 @@ impl Report {
 
     /// Logs the figures as fields for programs to read, and then the verdict for people.
     pub(crate) fn log(&self, child: Option<&str>) {
+        if !self.unmarked.is_empty() {
+            crate::log::warn(&format!(
+                "shutdown: a deploy waits until its deadline for {}; if such a stream has no end of \
+                 its own and no calls run over it, put `Endless::new()` in its response's \
+                 extensions, or use `endless_if`",
+                WorkList(&self.unmarked)
+            ));
+        }
         log!(
             info,
             target: "tower_drain",
@@ -62,8 +70,15 @@ impl fmt::Display for Report {
         let how = if self.is_clean() { "cleanly" } else { "uncleanly" };
         write!(f, "stopped {how} in {} ({}): ", rounded(self.elapsed()), self.cause())?;
         write!(f, "{} finished, {} refused", self.finished(), self.refused())?;
-        if self.too_late() > 0 {
-            write!(f, ", {} too late", self.too_late())?;
+        let rarer = [
+            (self.dismissed(), "dismissed"),
+            (self.handed_back(), "handed back"),
+            (self.failed(), "failed"),
+            (self.buried(), "buried"),
+            (self.too_late(), "too late"),
+        ];
+        for (count, what) in rarer.into_iter().filter(|&(count, _)| count > 0) {
+            write!(f, ", {count} {what}")?;
         }
         if !self.cut().is_empty() {
             write!(f, "; cut {}", WorkList(self.cut()))?;

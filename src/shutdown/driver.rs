@@ -34,7 +34,7 @@ use crate::budget::duration::rounded;
 use crate::budget::timeline::{Timeline, earlier};
 use crate::budget::times::{ABORT_WAIT, PROGRESS_PERIOD, VERDICT_TIME};
 use crate::budget::traffic::{self, Traffic};
-use crate::drain::{Drain, Event, LinkKind, Phase, Until, WorkKind, printable};
+use crate::drain::{Drain, Event, LinkKind, Phase, Status, Until, WorkKind, printable};
 use crate::report::advice;
 use crate::report::cause::Cause;
 use crate::report::entries::{HookOutcome, HookReport};
@@ -105,9 +105,7 @@ impl Driver<'_> {
         let delay = if had_traffic { self.timeline.delay } else { Delay::NONE };
 
         let cut = inner.drain.time_left().map(|left| format!(", work is cut in {}", rounded(left)));
-        let is_ctrl_c = matches!(self.cause, Cause::Signal("SIGINT" | "CTRL_C"));
-        let can_hurry = is_ctrl_c && is_interactive(&inner.plan);
-        let hint = if can_hurry { "; press Ctrl-C again to hurry" } else { "" };
+        let hint = if self.is_ctrl_c() { "; press Ctrl-C again to hurry" } else { "" };
         let (cause, cut) = (self.cause, cut.unwrap_or_default());
         let readiness = if *cause == Cause::Replaced { "holds" } else { "fails" };
         inner.notify_systemd("STOPPING=1\nSTATUS=stopping\n");
@@ -128,6 +126,9 @@ impl Driver<'_> {
     async fn closing(&self, stage: &Stage, later: u32) {
         let (drain, timeline) = (&stage.drain, self.timeline);
         self.advance(stage, Phase::Closing, "what is on the wire is the last to be admitted");
+        if self.is_ctrl_c() {
+            drain.state().raise(Status::LAST_CALL);
+        }
         if *self.cause == Cause::Parent {
             self.wait(timeline.checkpoint_of(later), drain.reached(Phase::Draining)).await;
             return;
@@ -152,6 +153,10 @@ impl Driver<'_> {
     /// Returns whether the work ended.
     async fn cancelling(&self, stage: &Stage, later: u32) -> bool {
         self.advance(stage, Phase::Cancelling, "work is told to checkpoint");
+        if self.wait(self.timeline.last_call_of(later), stage.drain.drained()).await {
+            return true;
+        }
+        stage.drain.state().raise(Status::LAST_CALL);
         self.wait_until_cut(later, stage.drain.drained()).await
     }
 
@@ -352,6 +357,11 @@ impl Driver<'_> {
         let in_time = self.wait(self.timeline.cut_of(later), event).await;
         self.missed_deadline.fetch_or(!in_time, Relaxed);
         in_time
+    }
+
+    /// Whether a person at a terminal is waiting for the stop.
+    fn is_ctrl_c(&self) -> bool {
+        matches!(self.cause, Cause::Signal("SIGINT" | "CTRL_C")) && is_interactive(&self.inner.plan)
     }
 
     fn verdict_due(&self) -> Option<Instant> {

@@ -4,7 +4,7 @@ use std::future::pending;
 
 use super::inner::{Inner, Startup, Step};
 use super::parts::outcome::{Outcome, catch_outcome};
-use crate::drain::{Phase, Until};
+use crate::drain::{Phase, Unready, Until};
 use crate::report::advice;
 use crate::report::cause::Cause;
 
@@ -15,7 +15,8 @@ pub(super) async fn serve(inner: &Inner, startup: Option<impl Future<Output: Out
         log_budget(inner);
     }
     if startup.is_some() {
-        *inner.startup_hold.lock() = Some(inner.stages.hold_readiness("starting"));
+        *inner.startup_hold.lock() =
+            Some(inner.stages.hold_readiness(Unready::Starting, "starting"));
     }
     inner.parts.start(tokio::runtime::Handle::current());
 

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::outcome::{Outcome, catch_outcome, to_outcome};
 use super::stages::Stages;
 use crate::budget::times::{CHECK_TIME, MIN_POLL};
+use crate::drain::Unready;
 use crate::report::entries::HookOutcome;
 
 /// A [readiness check](crate::Shutdown::check). A closure that returns a future converts into one,
@@ -57,7 +58,7 @@ impl Check {
     pub(crate) fn run(mut self, name: String, stages: Stages) -> impl Future<Output = ()> + Send {
         // Anyone may read a probe's answer, so the error itself goes only to the log.
         let reason = format!("check \"{name}\" is not passing");
-        let mut hold = Some(stages.hold_readiness(&reason));
+        let mut hold = Some(stages.hold_readiness(Unready::Check, &reason));
         async move {
             let (mut attempts, mut was_failing) = (JoinSet::new(), false);
             loop {
@@ -67,7 +68,7 @@ impl Check {
                     Some(_) if was_failing => {}
                     Some(error) => {
                         log!(warn, "check \"{name}\" failed: {error}");
-                        hold.get_or_insert_with(|| stages.hold_readiness(&reason));
+                        hold.get_or_insert_with(|| stages.hold_readiness(Unready::Check, &reason));
                     }
                 }
                 was_failing = error.is_some();

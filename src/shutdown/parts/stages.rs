@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use crate::budget::timeline::Timeline;
-use crate::drain::{Drain, ReadinessHold, Status};
+use crate::drain::{Drain, ReadinessHold, Status, Unready};
 use crate::sync::Mutex;
 
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub(crate) struct Stages(Arc<Mutex<Shared>>);
 struct Shared {
     list: Vec<Stage>,
     /// Each reason for which readiness fails, with its hold on every stage.
-    holds: Slab<(String, Vec<ReadinessHold>)>,
+    holds: Slab<(Unready, String, Vec<ReadinessHold>)>,
 }
 
 /// Fails the readiness of every stage until it is dropped. Stages that are added later fail too.
@@ -42,8 +42,8 @@ impl Stages {
         let drain = parent.map_or_else(Drain::new, Drain::child);
         drain.state().flag(Status::SUPERVISED);
         let mut shared = self.0.lock();
-        for (_, (reason, holds)) in &mut shared.holds {
-            holds.push(drain.hold_readiness(reason));
+        for (_, (kind, reason, holds)) in &mut shared.holds {
+            holds.push(ReadinessHold::new(drain.state(), reason, *kind));
         }
         shared.list.push(Stage { name, drain: drain.clone() });
         drain
@@ -57,10 +57,14 @@ impl Stages {
         self.list().into_iter().map(|stage| stage.drain)
     }
 
-    pub(crate) fn hold_readiness(&self, reason: &str) -> StagesHold {
+    pub(crate) fn hold_readiness(&self, kind: Unready, reason: &str) -> StagesHold {
         let mut shared = self.0.lock();
-        let holds = shared.list.iter().map(|stage| stage.drain.hold_readiness(reason)).collect();
-        StagesHold { key: shared.holds.insert((reason.to_owned(), holds)), stages: self.clone() }
+        let hold = |stage: &Stage| ReadinessHold::new(stage.drain.state(), &reason, kind);
+        let holds = shared.list.iter().map(hold).collect();
+        StagesHold {
+            key: shared.holds.insert((kind, reason.to_owned(), holds)),
+            stages: self.clone(),
+        }
     }
 
     /// Tells each stage its deadlines.
