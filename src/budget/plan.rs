@@ -3,12 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::delay::{Delay, REVERSED};
-use super::duration::{Span, TOO_LONG};
-use super::error::SetupError;
+use super::parse::{Delay, REVERSED, Span, TOO_LONG};
 use super::platform::Platform;
 use super::settings::{Budget, DELAY_VARIABLE, GRACE_VARIABLE, Origin};
-use super::times::{DEFAULT_GRACE, LONGEST, MIN_GRACE, MIN_SHARE, PROPER_GRACE};
+use super::{DEFAULT_GRACE, LONGEST, MIN_GRACE, MIN_SHARE, PROPER_GRACE, SetupError};
 use crate::drain::Schedule;
 
 /// A budget with every time known and checked.

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::duration;
-use super::error::SetupError;
+use super::{SetupError, parse};
 use crate::drain::unquote;
 use crate::os::environment::Environment;
 
@@ -48,8 +47,8 @@ impl Platform {
         let (Some(variable), Some(unit)) = (self.setting, self.unit) else { return Ok(self) };
         let text = env.text(variable);
         let value = unquote(&text);
-        let unit = if value.ends_with(duration::is_number) { unit } else { "" };
-        match duration::parse_bounded(&format!("{value}{unit}")) {
+        let unit = if value.ends_with(parse::is_number) { unit } else { "" };
+        match parse::parse_bounded(&format!("{value}{unit}")) {
             Ok(Some(grace)) => Ok(Self { grace, stated_in: Some(variable), ..self }),
             Ok(None) => Ok(self),
             Err(problem) => Err(SetupError::setting(variable, &text, problem)),

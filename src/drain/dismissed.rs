@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use super::handle::Drain;
 use super::links::{Link, LinkKind};
-use super::schedule::{Instant, Schedule};
 use super::state::State;
-use super::status::Phase;
+use super::status::{Instant, Phase, Schedule};
 use super::wait::{Until, Wait};
 use crate::sync::Arc;
 

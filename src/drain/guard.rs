@@ -7,7 +7,7 @@ use super::ledger::{Event, Name};
 use super::links::LinkKind;
 use super::state::State;
 use super::status::{Phase, Status};
-use super::waiters::Key;
+use super::wait::Key;
 use crate::sync::Arc;
 
 /// One piece of work in flight. The drain is not drained while a guard exists.

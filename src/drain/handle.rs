@@ -7,8 +7,7 @@ use super::guard::{Draining, Guard};
 use super::links::LinkKind;
 use super::state::State;
 use super::status::{Phase, Status};
-use super::wait::{Until, Wait};
-use super::waiters::Key;
+use super::wait::{Key, Until, Wait};
 use crate::sync::{Arc, lane_count};
 
 /// Children can be many, so they trade a little contention on large machines for memory.

@@ -7,7 +7,7 @@ use slab::Slab;
 use super::handle::Drain;
 use super::state::State;
 use super::text::printable;
-use super::waiters::{self, Key};
+use super::wait::{self, Key};
 use crate::sync::{Arc, Mutex};
 
 /// A probe's answer lists at most this many reasons from each drain.
@@ -78,7 +78,7 @@ impl Reasons {
     }
 
     pub(super) fn remove(&self, key: &mut Key) {
-        key.take().map(|index| waiters::remove(&mut self.0.lock(), index));
+        key.take().map(|index| wait::remove(&mut self.0.lock(), index));
     }
 
     pub(super) fn list(&self) -> Vec<Reason> {

@@ -11,9 +11,8 @@ use super::dismissed::Window;
 use super::ledger::{Event, Ledger, Name, Tally, UNNAMED};
 use super::links::{LinkKind, Links};
 use super::readiness::{NotReady, Reason, Reasons};
-use super::schedule::{Instant, Schedule};
-use super::status::{AtomicStatus, Phase, Status};
-use super::waiters::{Key, Waiters};
+use super::status::{AtomicStatus, Instant, Phase, Schedule, Status};
+use super::wait::{Key, Waiters};
 use crate::sync::{Arc, Mutex, Weak};
 
 /// Keeps a drain from becoming drained, without being counted as work.

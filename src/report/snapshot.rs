@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 #[cfg(feature = "serde")]
-use super::cause::Cause;
-use super::entries::Work;
-use super::words::{WorkList, counted};
-use crate::budget::duration::rounded;
+use super::Cause;
+use super::Work;
+use super::verdict::{WorkList, counted};
+use crate::budget::parse::rounded;
 use crate::drain::Phase;
 
 /// Where a stop stands. The progress line, the metrics and the status service all show this.
@@ -26,7 +26,7 @@ pub(crate) struct Snapshot {
     pub(crate) cause: Option<Cause>,
     #[cfg_attr(
         feature = "serde",
-        serde(rename = "seconds_left", serialize_with = "super::seconds::serialize_option")
+        serde(rename = "seconds_left", serialize_with = "super::serialize_option")
     )]
     pub(crate) time_left: Option<Duration>,
     #[cfg(any(feature = "metrics", feature = "serde"))]

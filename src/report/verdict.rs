@@ -1,12 +1,14 @@
 //! The last line of a stop.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt;
 
-use super::entries::{HookOutcome, HookReport, Work};
-use super::summary::Report;
-use super::words::WorkList;
-use crate::budget::duration::rounded;
+use super::{HookOutcome, HookReport, Report, Work};
+use crate::budget::parse::rounded;
+use crate::budget::plan::Plan;
+use crate::budget::settings::{DELAY_VARIABLE, GRACE_VARIABLE, Origin};
+use crate::drain::WorkKind;
 
 const FAILURES_SHOWN: usize = 3;
 
@@ -122,3 +124,82 @@ impl fmt::Debug for UncleanStop {
 }
 
 impl Error for UncleanStop {}
+
+const NAMES_SHOWN: usize = 5;
+
+pub(super) fn counted(count: usize, noun: impl fmt::Display) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Writes work as "3 requests, 1 job (GET /export x3, resize 17)".
+pub(super) struct WorkList<'a>(pub(super) &'a [Work]);
+
+impl fmt::Display for WorkList<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("nothing");
+        }
+        let mut kinds = BTreeMap::<WorkKind, usize>::new();
+        for work in self.0 {
+            *kinds.entry(work.kind()).or_default() += work.count();
+        }
+        let plural = |(kind, count)| counted(count, kind);
+        let (shown, rest) = self.0.split_at(self.0.len().min(NAMES_SHOWN));
+        let mut names: Vec<String> = shown
+            .iter()
+            .map(|work| {
+                if work.count() == 1 {
+                    work.name().to_owned()
+                } else {
+                    format!("{} x{}", work.name(), work.count())
+                }
+            })
+            .collect();
+        if !rest.is_empty() {
+            names.push(format!("and {} more", rest.iter().map(Work::count).sum::<usize>()));
+        }
+        write!(
+            f,
+            "{} ({})",
+            kinds.into_iter().map(plural).collect::<Vec<_>>().join(", "),
+            names.join(", ")
+        )
+    }
+}
+
+/// Whose stop it is. Only that of a process is bound by a platform and set by variables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Process,
+    Embedded,
+}
+
+/// Says how to get a longer grace.
+pub(crate) fn longer_grace(plan: &Plan, scope: Scope) -> String {
+    let now = plan.grace.map(|grace| format!(" (now {grace:?})")).unwrap_or_default();
+    if let Some(variable) = plan.stated_in() {
+        return format!("raise {variable}{now}");
+    }
+    let raise = format!("raise {GRACE_VARIABLE}{now} together with");
+    match plan.platform.map(|platform| (platform, platform.setting)) {
+        _ if scope == Scope::Embedded => format!("raise the budget's grace{now}"),
+        Some((platform, Some(setting))) => format!("{raise} {}'s {setting}", platform.name),
+        Some((platform, None)) => format!(
+            "{} allows no more than {:?}, so shorten or checkpoint the work",
+            platform.name, platform.grace
+        ),
+        None => format!("{raise} the platform's grace period"),
+    }
+}
+
+/// Says how to get a longer delay.
+pub(crate) fn longer_delay(plan: &Plan, scope: Scope) -> String {
+    let grace_is_fixed = plan.platform.is_some_and(|platform| platform.setting.is_none());
+    match plan.delay_origin {
+        None if plan.grace.is_some() && !grace_is_fixed => longer_grace(plan, scope),
+        Some(Origin::Program) | None if scope == Scope::Embedded => {
+            format!("raise the budget's delay (now {})", plan.delay)
+        }
+        _ => format!("raise {DELAY_VARIABLE} (now {})", plan.delay),
+    }
+}

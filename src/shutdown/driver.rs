@@ -24,21 +24,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::hook::Hooks;
 use super::inner::{Inner, Startup, Step};
-use super::parts::hook::Hooks;
-use super::parts::registry::Role;
-use super::parts::stages::Stage;
+use super::parts::Role;
 use super::process::is_interactive;
-use crate::budget::delay::Delay;
-use crate::budget::duration::rounded;
-use crate::budget::timeline::{Timeline, earlier};
-use crate::budget::times::{ABORT_WAIT, PROGRESS_PERIOD, VERDICT_TIME};
-use crate::budget::traffic::{self, Traffic};
+use super::stages::Stage;
+use crate::budget::parse::{Delay, rounded};
+use crate::budget::timeline::{Timeline, Traffic, earlier, wait_out};
+use crate::budget::{ABORT_WAIT, PROGRESS_PERIOD, VERDICT_TIME};
 use crate::drain::{Drain, Event, LinkKind, Phase, Status, Until, WorkKind, printable};
-use crate::report::advice;
-use crate::report::cause::Cause;
-use crate::report::entries::{HookOutcome, HookReport};
-use crate::report::summary::{PhaseTime, Report};
+use crate::report::{Cause, HookOutcome, HookReport, PhaseTime, Report, verdict};
 use crate::sync::Mutex;
 
 /// Sees a stop through. The first stage must have reached `LameDuck`.
@@ -248,11 +243,11 @@ impl Driver<'_> {
         let traffic = tokio::select! {
             biased;
             () = closing => return,
-            traffic = traffic::wait_out(self.timeline.start, delay, arrived) => traffic,
+            traffic = wait_out(self.timeline.start, delay, arrived) => traffic,
         };
         if traffic == Traffic::StillArriving {
             let (waited, advice) =
-                (rounded(delay.max), advice::longer_delay(&inner.plan, inner.scope()));
+                (rounded(delay.max), verdict::longer_delay(&inner.plan, inner.scope()));
             crate::log::warn(&format!(
                 "shutdown: requests were still arriving when the delay ended after {waited}, so some may be lost; {advice}"
             ));
@@ -378,7 +373,7 @@ impl Driver<'_> {
             return Some("the stop was hurried".to_owned());
         }
         (self.missed_deadline.load(Relaxed) && *self.cause != Cause::Parent)
-            .then(|| advice::longer_grace(&self.inner.plan, self.inner.scope()))
+            .then(|| verdict::longer_grace(&self.inner.plan, self.inner.scope()))
     }
 
     fn advance(&self, stage: &Stage, phase: Phase, what: &str) {

@@ -5,18 +5,17 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
 use super::inner::{Inner, Parent, label};
-use super::parts::outcome::Outcome;
+use super::parts::Outcome;
 use super::{driver, process, startup};
-use crate::budget::error::SetupError;
+use crate::budget::SetupError;
 use crate::budget::plan::Plan;
 use crate::budget::settings::Budget;
 use crate::drain::{Drain, WorkKind};
 use crate::os::signals;
 use crate::os::watchdog::Watchdog;
-use crate::report::cause::Cause;
 #[cfg(feature = "serde")]
 use crate::report::status::StatusService;
-use crate::report::summary::Report;
+use crate::report::{Cause, Report};
 
 /// Runs servers, workers and tasks, and stops them in order within one deadline.
 ///

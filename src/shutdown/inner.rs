@@ -6,19 +6,18 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::{OnceCell, watch};
 use tokio::time::Instant;
 
-use super::parts::hook::Hooks;
-use super::parts::registry::Registry;
-use super::parts::stages::{Stages, StagesHold};
+use super::hook::Hooks;
+use super::parts::Registry;
+use super::stages::{Stages, StagesHold};
+use crate::budget::HURRIED_CLEANUP;
 use crate::budget::plan::Plan;
 use crate::budget::timeline::Timeline;
-use crate::budget::times::HURRIED_CLEANUP;
 use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
 use crate::os::systemd;
 use crate::os::watchdog::Watchdog;
-use crate::report::advice::Scope;
-use crate::report::cause::Cause;
-use crate::report::entries::Work;
 use crate::report::snapshot::Snapshot;
+use crate::report::verdict::Scope;
+use crate::report::{Cause, Work};
 use crate::sync::Mutex;
 
 pub(super) struct Inner {
@@ -29,7 +28,7 @@ pub(super) struct Inner {
     pub(super) stages: Stages,
     pub(super) parts: Registry,
     #[cfg(feature = "tokio-util")]
-    pub(super) trackers: super::parts::trackers::Trackers,
+    pub(super) trackers: super::trackers::Trackers,
     pub(super) before_close: Mutex<Hooks>,
     pub(super) hooks: Mutex<Hooks>,
     /// The name and the error of each part that failed.
@@ -294,7 +293,7 @@ impl Inner {
             crate::report::metrics::describe();
             loop {
                 self.publish_metrics();
-                tokio::time::sleep(crate::budget::times::METRICS_PERIOD).await;
+                tokio::time::sleep(crate::budget::METRICS_PERIOD).await;
             }
         }
         std::future::pending().await

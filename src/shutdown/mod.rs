@@ -10,16 +10,19 @@
 //! - A *hook* is one step of the clean-up, such as closing a database pool.
 //! - The *verdict* is the last line of the log. It says whether anything was lost.
 
-// Each module imports only from those above it.
-mod parts;
+mod hook;
+mod stages;
+#[cfg(feature = "tokio-util")]
+mod trackers;
 
+mod check;
 mod inner;
+pub(super) mod parts;
 
 mod process;
 
 mod driver;
 mod startup;
-mod supervise;
 
 mod handle;
 
@@ -29,17 +32,14 @@ mod register;
 #[cfg(all(unix, feature = "restart"))]
 mod restart;
 
+pub use self::check::Check;
 pub use self::handle::Shutdown;
-pub use self::parts::check::Check;
-pub use self::parts::hook::Hook;
-pub use self::parts::outcome::Outcome;
-pub use self::parts::task::Task;
-pub use crate::budget::error::SetupError;
+pub use self::hook::Hook;
+pub use self::parts::{Outcome, Task};
+pub use crate::budget::SetupError;
 pub use crate::budget::settings::Budget;
 pub use crate::drain::WorkKind;
-pub use crate::report::cause::Cause;
-pub use crate::report::entries::{Failure, HookOutcome, HookReport, Work};
 #[cfg(feature = "serde")]
 pub use crate::report::status::StatusService;
-pub use crate::report::summary::Report;
 pub use crate::report::verdict::UncleanStop;
+pub use crate::report::{Cause, Failure, HookOutcome, HookReport, Report, Work};

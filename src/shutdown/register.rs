@@ -2,14 +2,12 @@
 
 use std::fmt::Display;
 
+use super::check::Check;
 use super::handle::Shutdown;
+use super::hook::Hook;
 use super::inner::label;
-use super::parts::check::Check;
-use super::parts::hook::Hook;
-use super::parts::outcome::Outcome;
-use super::parts::registry::Role;
-use super::parts::task::Task;
-use super::supervise;
+use super::parts;
+use super::parts::{Outcome, Role, Task};
 use crate::drain::Drain;
 
 /// Parts start when [`run`](Self::run) is first polled, or at once if it has been.
@@ -195,7 +193,7 @@ impl Shutdown {
     }
 
     fn add(&self, name: impl Display, role: Role, task: Task) -> &Self {
-        supervise::spawn(&self.inner, label(name), role, task);
+        parts::spawn(&self.inner, label(name), role, task);
         self
     }
 }

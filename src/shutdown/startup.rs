@@ -3,10 +3,9 @@
 use std::future::pending;
 
 use super::inner::{Inner, Startup, Step};
-use super::parts::outcome::{Outcome, catch_outcome};
+use super::parts::{Outcome, catch_outcome};
 use crate::drain::{Phase, Unready, Until};
-use crate::report::advice;
-use crate::report::cause::Cause;
+use crate::report::{Cause, verdict};
 
 /// Starts the parts, runs `startup`, and returns when the stop has begun.
 pub(super) async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> Startup {
@@ -38,7 +37,7 @@ pub(super) async fn serve(inner: &Inner, startup: Option<impl Future<Output: Out
 fn log_budget(inner: &Inner) {
     log!(info, "shutdown budget: {}", inner.plan);
     if let Some(shortfall) = &inner.plan.shortfall {
-        let advice = advice::longer_grace(&inner.plan, inner.scope());
+        let advice = verdict::longer_grace(&inner.plan, inner.scope());
         crate::log::warn(&format!("shutdown budget: {shortfall}; {advice}"));
     }
 }

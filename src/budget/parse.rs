@@ -1,8 +1,9 @@
 //! Reads and writes durations as people type them.
 
+use std::fmt;
 use std::time::Duration;
 
-use super::times::LONGEST;
+use super::LONGEST;
 use crate::drain::unquote;
 
 pub(super) const TOO_LONG: &str = "longer than a year; for no limit, make the grace \"unbounded\"";
@@ -72,5 +73,58 @@ pub(super) fn parse(text: &str) -> Result<Option<Span>, &'static str> {
         }
         Ok(_) | Err(humantime::DurationError::NumberOverflow) => Err(TOO_LONG),
         Err(_) => Err(EXPECTED),
+    }
+}
+
+const ONE_ENDED: &str = "a range needs both of its ends; write it as 5s..20s";
+pub(super) const REVERSED: &str = "the shorter time comes first; write it as 5s..20s";
+/// Where one separator starts with another, the longer comes first.
+const SEPARATORS: [&str; 8] = ["...", "..=", "..", "\u{2026}", "to", "-", "\u{2013}", "\u{2014}"];
+
+/// The delay lasts for `min`, and then goes on while requests arrive, up to `max`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Delay {
+    pub(crate) min: Duration,
+    pub(crate) max: Duration,
+}
+
+impl Delay {
+    pub(crate) const NONE: Self = Self::exact(Duration::ZERO);
+
+    pub(super) const fn exact(time: Duration) -> Self {
+        Self { min: time, max: time }
+    }
+
+    /// Returns `None` for an empty value, which means unset.
+    pub(super) fn parse(text: &str) -> Result<Option<Self>, &'static str> {
+        let text = unquote(text).to_lowercase();
+        // A dash with nothing before it is a minus sign.
+        let ends = SEPARATORS.iter().find_map(|&separator| {
+            text.split_once(separator).filter(|(min, _)| separator != "-" || !min.is_empty())
+        });
+        let Some((min, max)) = ends else {
+            return Ok(parse_bounded(&text)?.map(Self::exact));
+        };
+        let (min, max) = (unquote(min), unquote(max));
+        // In "1-2m", the one unit belongs to both numbers.
+        let unit = max.trim_start_matches(is_number);
+        let shares_unit = min.ends_with(is_number) && !unit.contains(char::is_numeric);
+        let max = parse_bounded(max)?.ok_or(ONE_ENDED)?;
+        let min = format!("{min}{}", if shares_unit { unit } else { "" });
+        let min = parse_bounded(&min)?.ok_or(ONE_ENDED)?;
+        if min > max { Err(REVERSED) } else { Ok(Some(Self { min, max })) }
+    }
+
+    /// The exact value, for an error that quotes the setting.
+    pub(super) fn as_written(self) -> String {
+        let Self { min, max } = self;
+        if min == max { format!("{min:?}") } else { format!("{min:?}..{max:?}") }
+    }
+}
+
+impl fmt::Display for Delay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&rounded(self.min))?;
+        if self.min < self.max { write!(f, " to {}", rounded(self.max)) } else { Ok(()) }
     }
 }

@@ -7,9 +7,9 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::outcome::{Outcome, catch_outcome, to_outcome};
-use crate::budget::times::{LONGEST, PAUSED_CLOCK_WAIT};
-use crate::report::entries::{HookOutcome, HookReport};
+use super::parts::{Outcome, catch_outcome, to_outcome};
+use crate::budget::{LONGEST, PAUSED_CLOCK_WAIT};
+use crate::report::{HookOutcome, HookReport};
 
 /// One step of the clean-up. A plain future converts into one, so this type is needed only for
 /// blocking work or a reserve.

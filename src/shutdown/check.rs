@@ -6,11 +6,11 @@ use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::outcome::{Outcome, catch_outcome, to_outcome};
+use super::parts::{Outcome, catch_outcome, to_outcome};
 use super::stages::Stages;
-use crate::budget::times::{CHECK_TIME, MIN_POLL};
+use crate::budget::{CHECK_TIME, MIN_POLL};
 use crate::drain::Unready;
-use crate::report::entries::HookOutcome;
+use crate::report::HookOutcome;
 
 /// A [readiness check](crate::Shutdown::check). A closure that returns a future converts into one,
 /// so this type is needed only to change the period or the timeout.
