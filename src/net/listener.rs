@@ -1,14 +1,18 @@
+use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
+use socket2::Socket;
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
 use super::connection::Connection;
-use super::stock::{Closed, Lifecycle};
+use super::connection::Lifecycle;
+use crate::drain::Until;
 use crate::socket::accept::Accept;
 use crate::socket::queue::{Ownership, Queue, already_closed};
 use crate::socket::timeouts::KERNEL_CHECK;
@@ -186,5 +190,112 @@ impl<L: fmt::Debug> fmt::Debug for Listener<L> {
         f.debug_struct("Listener")
             .field("socket", &self.queue.as_ref().map(|queue| &queue.socket))
             .finish_non_exhaustive()
+    }
+}
+
+/// A server's shutdown signal. Returned by [`Listener::closed`](crate::net::Listener::closed).
+#[must_use = "give this to the server as its shutdown signal"]
+pub struct Closed(Pin<Box<dyn Future<Output = ()> + Send + Sync>>);
+
+impl Closed {
+    /// The listener and each connection hold a receiver of `unread` until they have caught up with
+    /// what has arrived. hyper's graceful shutdown would drop that unread.
+    pub(super) fn new(drain: Drain, unread: watch::Sender<()>) -> Self {
+        Self(Box::pin(async move {
+            drain.reached(Phase::Closing).await;
+            // A connection that nobody polls never catches up.
+            let given_up = async {
+                drain.reached(Phase::Draining).await;
+                sleep(drain.state().schedule().closing_window()).await;
+            };
+            tokio::select! {
+                () = unread.closed() => {}
+                () = given_up => {}
+                () = drain.until(Until::CUT) => {}
+            }
+        }))
+    }
+}
+
+impl Future for Closed {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+impl fmt::Debug for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Closed").finish_non_exhaustive()
+    }
+}
+
+/// Keeps a listening socket open for a successor in the same process. Returned by
+/// [`Listener::handover`].
+///
+/// While this or another listener on the socket exists, a listener that closes leaves the accept
+/// queue as it is. Drop the handover when the process starts to stop, so that the last listener
+/// sweeps the queue and closes the port.
+///
+/// ```
+/// # use tower_drain::{Drain, net::Listener};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> std::io::Result<()> {
+/// let process = Drain::new();
+/// let (old, new) = (process.child(), process.child());
+/// let mut listener = Listener::new(&old, tokio::net::TcpListener::bind("127.0.0.1:0").await?);
+/// let handover = listener.handover()?;
+///
+/// let successor = handover.listen(&new)?;
+/// assert_eq!(successor.local_addr()?, listener.local_addr()?);
+/// old.start();
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+#[must_use = "the socket stays open for a successor only while this exists"]
+pub struct Handover<L> {
+    socket: Arc<Socket>,
+    inherited: bool,
+    kind: PhantomData<fn() -> L>,
+}
+
+impl<L: Accept> Listener<L> {
+    /// Shares the socket, and its accept queue, with listeners to come.
+    ///
+    /// # Errors
+    ///
+    /// Once the listener has closed, or if the socket cannot be duplicated.
+    pub fn handover(&mut self) -> io::Result<Handover<L>> {
+        let open = self.queue.as_mut().ok_or_else(already_closed)?;
+        let socket = match &open.ownership {
+            Ownership::Shared(socket) => socket.clone(),
+            _ => Arc::new(open.socket.socket().ok_or(io::ErrorKind::Unsupported)?.try_clone()?),
+        };
+        let inherited = matches!(open.ownership, Ownership::Inherited);
+        let handover = Handover { socket, inherited, kind: PhantomData };
+        open.ownership = handover.ownership();
+        Ok(handover)
+    }
+}
+
+impl<L: Accept> Handover<L> {
+    /// A new listener on the socket, for `drain`. It can accept beside its predecessor.
+    ///
+    /// # Errors
+    ///
+    /// If the socket cannot be duplicated or registered.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime, as binding a socket does.
+    pub fn listen(&self, drain: &Drain) -> io::Result<Listener<L>> {
+        let socket = self.socket.try_clone()?;
+        socket.set_nonblocking(true)?;
+        Ok(Listener::with_ownership(drain, L::from_socket(socket)?, self.ownership()))
+    }
+
+    fn ownership(&self) -> Ownership {
+        if self.inherited { Ownership::Inherited } else { Ownership::Shared(self.socket.clone()) }
     }
 }

@@ -17,16 +17,27 @@
 //! Under TLS, axum's and tonic's connections cannot be read from beneath. There the promise covers
 //! only the requests that have reached the layer.
 
-mod connection;
-mod handover;
-mod listener;
-pub(crate) mod stock;
-pub(crate) mod uncounted;
-
-pub use self::connection::Connection;
-pub use self::handover::Handover;
-pub use self::listener::Listener;
-pub use self::stock::Closed;
 #[cfg(feature = "axum")]
-pub use self::stock::{AxumListener, WithConnectInfo};
+mod axum;
+mod close;
+mod connection;
+mod http2;
+mod listener;
+#[cfg(feature = "tonic")]
+mod tonic;
+mod traffic;
+pub(crate) mod uncounted;
+mod waits;
+
+#[cfg(feature = "axum")]
+pub(crate) use self::axum::prepare_router;
+#[cfg(feature = "axum")]
+pub use self::axum::{AxumListener, WithConnectInfo};
+pub use self::connection::Connection;
+pub use self::listener::{Closed, Handover, Listener};
 pub use crate::socket::accept::Accept;
+
+#[cfg(feature = "axum")]
+pub(crate) mod stock {
+    pub(crate) use super::prepare_router;
+}

@@ -4,10 +4,10 @@
 use std::any::Any;
 use std::io::Read;
 
+use super::traffic::Wire;
 use super::traffic::{Claim, Response, Traffic};
-use super::wire::Wire;
+use super::uncounted::UNCOUNTED;
 use crate::drain::{Event, State};
-use crate::net::uncounted::UNCOUNTED;
 use crate::socket::kernel;
 use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger, UNDELIVERED};
 use crate::socket::side::starts_a_request;

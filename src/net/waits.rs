@@ -4,8 +4,8 @@ use std::any::Any;
 
 use tokio::time::Instant;
 
+use super::traffic::Wire;
 use super::traffic::{Claim, Traffic};
-use super::wire::Wire;
 use crate::Phase;
 use crate::drain::{LinkKind, State};
 use crate::socket::alarm::Alarm;

@@ -6,8 +6,8 @@ use futures_util::Stream;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::server::Connected;
 
-use crate::net::connection::Connection;
-use crate::net::listener::Listener;
+use super::connection::Connection;
+use super::listener::Listener;
 use crate::socket::accept::Accept;
 
 /// For `serve_with_incoming_shutdown`. The stream never ends: that would make tonic shut its
