@@ -11,8 +11,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::channel::{Channel, GO, READY, SERVING, STOP};
-use super::passed::{self, Passed};
+use super::Passed;
+use super::takeover::{Channel, GO, READY, SERVING, STOP};
 use crate::budget::platform;
 use crate::drain::printable;
 use crate::os::environment::{Environment, Process};
@@ -45,7 +45,7 @@ impl Program {
                     .env("SYSTEMD_EXEC_PID", Process.id().to_string())
                     .env_remove("WATCHDOG_PID");
             }
-            passed::send(&mut command, sockets, theirs)?;
+            super::send(&mut command, sockets, theirs)?;
             let channel = Channel::new(ours)?;
             let child = Command::from(command).kill_on_drop(true).spawn()?;
             Ok(Successor { id: child.id().unwrap_or_default(), child, channel })

@@ -47,9 +47,9 @@ pub(super) struct Inner {
     #[cfg(feature = "metrics")]
     pub(super) metered: OnceLock<()>,
     #[cfg(all(unix, feature = "hyper"))]
-    pub(super) sockets: crate::inherit::sockets::Sockets,
+    pub(super) sockets: crate::inherit::Sockets,
     #[cfg(all(unix, feature = "hyper"))]
-    pub(super) predecessor: crate::inherit::predecessor::Predecessor,
+    pub(super) predecessor: crate::inherit::takeover::Predecessor,
     #[cfg(all(unix, feature = "restart"))]
     pub(super) restarts: OnceLock<()>,
 }

@@ -17,7 +17,7 @@ pub(super) fn is_interactive(plan: &Plan) -> bool {
 /// Takes what was passed to the process. This is done early, before any child could inherit it.
 #[cfg(all(unix, feature = "hyper"))]
 pub(super) fn inherit(inner: &Inner) {
-    inner.sockets.offer(crate::inherit::passed::receive().map(|(sockets, channel)| {
+    inner.sockets.offer(crate::inherit::receive().map(|(sockets, channel)| {
         channel.into_iter().for_each(|channel| inner.predecessor.expect(channel));
         sockets
     }));
