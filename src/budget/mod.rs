@@ -39,15 +39,8 @@ pub(crate) const TRAFFIC_TICK: Duration = fraction(FIRST_LOOK, 5);
 pub(crate) const ABORT_WAIT: Duration = fraction(MIN_SHARE, 4);
 /// Hooks end this long before the watchdog fires, to leave time for the verdict.
 pub(crate) const VERDICT_TIME: Duration = fraction(MIN_SHARE, 5);
-/// The watchdog tries two ways of writing its line, and both have to fit in the margin.
-pub(crate) const WATCHDOG_WRITE: Duration = fraction(MIN_SHARE, 4);
 /// After a second Ctrl-C the hooks get at least this long, because no SIGKILL is coming.
 pub(crate) const HURRIED_CLEANUP: Duration = Duration::from_secs(1);
-/// A wrapper such as `timeout` passes on its copy of a Ctrl-C within this time.
-pub(crate) const DUPLICATE_INTERRUPT: Duration = Duration::from_millis(500);
-/// Windows allows this long after a console closes or the system shuts down.
-#[cfg(windows)]
-pub(crate) const CONSOLE_GRACE: Duration = Duration::from_secs(5);
 
 /// A progress line at this rate shows that a stop is alive, and does not flood the log.
 pub(crate) const PROGRESS_PERIOD: Duration = Duration::from_secs(3);
@@ -65,10 +58,6 @@ pub(crate) const CHECK_TIME: Duration = Duration::from_secs(2);
 const fn fraction(whole: Duration, parts: u32) -> Duration {
     whole.checked_div(parts).unwrap()
 }
-
-/// A successor has this long to become ready. Waiting costs little, as the old process serves on.
-#[cfg(all(unix, feature = "restart"))]
-pub(crate) const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A [`Shutdown`](crate::Shutdown) or a server could not be set up. The message names the setting,
 /// address or file, and the cause.

@@ -1,122 +1,41 @@
-//! Passes listening sockets between processes, by systemd's protocol.
+//! Listening sockets that pass between processes, and which server gets each.
 //!
-//! `LISTEN_FDS` counts the descriptors from 3 on, `LISTEN_FDNAMES` names them, and `LISTEN_PID` says
-//! which process they are for. A predecessor adds `DRAIN_HELD_FDS`, which has a `1` for each socket
-//! that systemd holds and a `0` for each other, and passes its channel after the last socket.
+//! The protocol is systemd's. `LISTEN_FDS` counts the descriptors from 3 on, `LISTEN_FDNAMES` names
+//! them, and `LISTEN_PID` says which process they are for. A predecessor adds `DRAIN_HELD_FDS`, which
+//! has a `1` for each socket that systemd holds and a `0` for each other, and passes its channel
+//! after the last socket.
 
 #[cfg(feature = "restart")]
 pub(crate) mod successor;
 pub(crate) mod takeover;
 
-use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, RawFd};
-use std::os::unix::net::UnixStream;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use filedescriptor::FileDescriptor;
-use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
-use socket2::{SockAddr, SockRef, Socket, Type};
+use socket2::{SockAddr, Socket, Type};
 
+use self::takeover::Predecessor;
 use crate::drain::printable;
 use crate::os::environment::{Environment, Process};
 use crate::sync::Mutex;
+use crate::sys::{self, Addressee};
 
 const FIRST: RawFd = 3;
 const HELD_VARIABLE: &str = "DRAIN_HELD_FDS";
 
 /// A listening socket on its way from one process to another.
 pub(crate) struct Passed {
-    pub(crate) name: String,
+    name: String,
     pub(crate) socket: Socket,
     /// systemd keeps the socket open when no process of the service does.
     pub(crate) is_held: bool,
 }
 
-/// Takes the listening sockets that were passed in, and the channel to a predecessor. Only the
-/// first call gets any.
-///
-/// The variables stay set, because changing the environment is unsound once there are threads.
-/// `LISTEN_PID` tells child processes that they are not meant.
-pub(crate) fn receive() -> Result<(Vec<Passed>, Option<UnixStream>), String> {
-    static RECEIVED: AtomicBool = AtomicBool::new(false);
-    let text = Process.text("LISTEN_FDS");
-    if text.is_empty() || !Process.is_named_in("LISTEN_PID") || RECEIVED.swap(true, Relaxed) {
-        return Ok((Vec::new(), None));
-    }
-    let refuse = |problem: &str| format!("LISTEN_FDS=\"{}\": {problem}", printable(&text, 40));
-    let count: u16 = text.parse().map_err(|_| refuse("not a number of descriptors"))?;
-    let is_successor = Process.is_successor();
-
-    // All are checked before any is duplicated, because a duplicate could fill a gap.
-    let mut originals = Vec::new();
-    for number in (FIRST..).take(usize::from(count) + usize::from(is_successor)) {
-        let original = ManuallyDrop::new(FileDescriptor::new(number));
-        let flags = fcntl_getfd(&*original)
-            .and_then(|flags| fcntl_setfd(&*original, FdFlags::CLOEXEC).map(|()| flags))
-            .map_err(|_| refuse(&format!("descriptor {number} is not open")))?;
-        // Nothing with this flag survives an exec, so the descriptor is someone else's to close.
-        if is_successor && flags.contains(FdFlags::CLOEXEC) {
-            return Err(refuse(&format!("descriptor {number} was not passed in")));
-        }
-        originals.push(original);
-    }
-    let take = |original: ManuallyDrop<FileDescriptor>| {
-        let duplicate = original.as_fd().try_clone_to_owned();
-        // A predecessor's socket has to close with its server. One from systemd never closes, and
-        // the program may have its own use for the descriptor.
-        if is_successor {
-            drop(ManuallyDrop::into_inner(original));
-        }
-        duplicate.map_err(|error| refuse(&error.to_string()))
-    };
-
-    let channel = originals.pop_if(|_| is_successor).map(take).transpose()?;
-    let (names, held) = (Process.text("LISTEN_FDNAMES"), Process.text(HELD_VARIABLE));
-    let (mut names, mut held) = (names.split(':'), held.chars());
-    let mut sockets = Vec::new();
-    for original in originals {
-        let name = names.next().unwrap_or_default().to_owned();
-        let is_held = held.next() == Some('1') || !is_successor;
-        if is_listening(&SockRef::from(&*original)) {
-            sockets.push(Passed { name, socket: take(original)?.into(), is_held });
-        }
-    }
-    Ok((sockets, channel.map(Into::into)))
-}
-
-/// Not every Unix can be asked for `SO_ACCEPTCONN`.
-fn is_listening(socket: &Socket) -> bool {
-    socket.r#type().is_ok_and(|kind| kind == Type::STREAM) && socket.peer_addr().is_err()
-}
-
-/// Has `command` pass `sockets` and `channel` to the process that it starts, and to no other.
-#[cfg(feature = "restart")]
-fn send(
-    command: &mut std::process::Command,
-    sockets: Vec<Passed>,
-    channel: UnixStream,
-) -> std::io::Result<()> {
-    use command_fds::{CommandFdExt, FdMapping};
-
-    use crate::os::environment::PREDECESSOR_VARIABLE;
-
-    let names: Vec<&str> = sockets.iter().map(|passed| passed.name.as_str()).collect();
-    let held: String =
-        sockets.iter().map(|passed| if passed.is_held { '1' } else { '0' }).collect();
-    command.envs([
-        (PREDECESSOR_VARIABLE, Process.id().to_string()),
-        ("LISTEN_PID", Process.id().to_string()),
-        ("LISTEN_FDS", sockets.len().to_string()),
-        ("LISTEN_FDNAMES", names.join(":")),
-        (HELD_VARIABLE, held),
-    ]);
-    let descriptors =
-        sockets.into_iter().map(|passed| passed.socket.into()).chain([channel.into()]);
-    let mappings =
-        descriptors.zip(FIRST..).map(|(parent_fd, child_fd)| FdMapping { parent_fd, child_fd });
-    command.fd_mappings(mappings.collect()).map(drop).map_err(std::io::Error::other)
+/// A descriptor that was passed in, and that no server could accept on.
+struct Unfit {
+    name: String,
+    is_stream: bool,
 }
 
 #[derive(Default)]
@@ -126,42 +45,71 @@ pub(crate) struct Sockets(Mutex<Table>);
 struct Table {
     /// These were passed in, and no server has taken them.
     spare: Vec<Passed>,
-    /// Why the sockets that were passed in could not be taken.
+    unfit: Vec<Unfit>,
+    /// Why no further server can be given a socket.
     problem: Option<String>,
-    /// Each server owns its entry, so nothing here keeps a port open.
+    /// Each server owns its entries, so nothing here keeps a port open.
     open: Vec<Weak<Passed>>,
     servers: usize,
-    /// The first server took a socket only because it was the only one.
-    has_guessed: bool,
 }
 
 impl Sockets {
-    pub(crate) fn offer(&self, passed: Result<Vec<Passed>, String>) {
-        let mut table = self.0.lock();
-        match passed {
-            Ok(sockets) => table.spare = sockets,
-            Err(problem) => table.problem = Some(problem),
+    /// Takes what was passed to the process, and gives `predecessor` its channel.
+    ///
+    /// The variables stay set, because changing the environment is unsound once there are threads.
+    /// `LISTEN_PID` tells child processes that they are not meant.
+    pub(crate) fn receive(&self, predecessor: &Predecessor) {
+        let count = Process.text("LISTEN_FDS");
+        if count.is_empty() || !Process.is_named_in("LISTEN_PID") {
+            return;
+        }
+        let table = &mut *self.0.lock();
+        if let Err(problem) = table.receive(&count, predecessor) {
+            table.problem = Some(format!("LISTEN_FDS=\"{}\": {problem}", printable(&count, 40)));
         }
     }
 
-    /// Takes the socket that was passed in for the server `name`, which would bind one of `wanted`.
-    pub(crate) fn take(&self, name: &str, wanted: &[SockAddr]) -> Result<Option<Passed>, String> {
+    /// Takes the sockets that were passed in for the server `name`, which would bind one of `wanted`.
+    pub(crate) fn take(&self, name: &str, wanted: &[SockAddr]) -> Result<Vec<Passed>, String> {
         let table = &mut *self.0.lock();
         table.problem.clone().map_or(Ok(()), Err)?;
-        if table.has_guessed {
-            return Err("systemd passed one socket, and it is not clear for which server; \
-                        set FileDescriptorName= to that server's name"
-                .to_owned());
-        }
         table.servers += 1;
         let name = to_socket_name(name);
-        let ranked = table.spare.iter().map(|passed| Match::of(passed, &name, wanted));
-        let best = ranked.zip(0..).filter_map(|(rank, index)| Some((rank?, index))).min();
-        table.has_guessed = best.is_none()
-            && table.servers == 1
-            && matches!(&table.spare[..], [only] if only.is_held && is_unnamed(only));
-        let index = best.map(|(_, index)| index).or(table.has_guessed.then_some(0));
-        Ok(index.map(|index| table.spare.remove(index)))
+
+        // A unit file overrules the program's address. A predecessor does not: the new version may
+        // have moved a server to a more private address.
+        let mut taken = table.remove(|passed| passed.is_held && passed.name == name);
+        if taken.is_empty() {
+            taken = table.remove(|passed| passed.is_at(wanted));
+        }
+        if taken.is_empty() {
+            // Several servers can ask for any free port, and each of them had one socket.
+            let found = table.spare.iter().position(|passed| passed.was_chosen_for(&name, wanted));
+            taken.extend(found.map(|index| table.spare.remove(index)));
+        }
+        let is_guess = taken.is_empty() && table.servers == 1 && table.has_one_unnamed_unit();
+        if is_guess {
+            taken = std::mem::take(&mut table.spare);
+        }
+
+        // One unit can also have a UDP socket, for which the program has its own use.
+        let was_meant = |unfit: &&Unfit| match taken.first() {
+            Some(passed) => unfit.is_stream && (unfit.name == name || unfit.name == passed.name),
+            None => unfit.name == name || (unfit.is_stream && is_unnamed(&unfit.name)),
+        };
+        if let Some(unfit) = table.unfit.iter().find(was_meant) {
+            return Err(format!(
+                "systemd passed \"{}\", which is not a listening stream socket; \
+                 use ListenStream=, and leave Accept= off",
+                printable(&unfit.name, 120)
+            ));
+        }
+        table.problem = is_guess.then(|| {
+            "systemd passed sockets with no name, and it is not clear for which server; \
+             set FileDescriptorName= to that server's name"
+                .to_owned()
+        });
+        Ok(taken)
     }
 
     /// Counts `socket` as open, and keeps it for a successor, until the result is dropped.
@@ -184,11 +132,12 @@ impl Sockets {
         let table = self.0.lock();
         let list = |is_held| {
             let spare = table.spare.iter().filter(|passed| passed.is_held == is_held);
-            let names: Vec<String> = spare.map(describe).collect();
+            let names: Vec<String> = spare.map(Passed::describe).collect();
             (!names.is_empty()).then(|| printable(&names.join(", "), 200))
         };
         // A program that never calls `serve` takes systemd's sockets in its own way.
-        let (held, others) = (list(true).filter(|_| table.servers > 0), list(false));
+        let held = list(true).filter(|_| table.servers > 0);
+        let others = list(false);
         drop(table);
         if let Some(held) = held {
             crate::log::warn(&format!("systemd passed {held}, but no server has taken that"));
@@ -199,7 +148,6 @@ impl Sockets {
     }
 
     /// Duplicates every socket, or fails if one of the process's `listeners` is not among them.
-    #[cfg(feature = "restart")]
     pub(crate) fn for_successor(&self, listeners: usize) -> Result<Vec<Passed>, String> {
         let table = self.0.lock();
         let open: Vec<Arc<Passed>> = table.open().collect();
@@ -210,7 +158,7 @@ impl Sockets {
         }
         let duplicate = |passed: &Passed| {
             let socket = passed.socket.try_clone().map_err(|error| {
-                format!("cannot duplicate the socket {}: {error}", describe(passed))
+                format!("cannot duplicate the socket {}: {error}", passed.describe())
             })?;
             Ok(Passed { name: passed.name.clone(), socket, is_held: passed.is_held })
         };
@@ -219,45 +167,81 @@ impl Sockets {
 }
 
 impl Table {
+    fn receive(&mut self, count: &str, predecessor: &Predecessor) -> Result<(), String> {
+        let count: u16 = count.parse().map_err(|_| "not a number of descriptors")?;
+        let end = FIRST + RawFd::from(count);
+        let is_successor = Process.is_successor();
+        let mut descriptors = match is_successor {
+            true => sys::passed(FIRST..end + 1, Addressee::Crate)?,
+            false => sys::passed(FIRST..end, Addressee::Program)?,
+        };
+        if let Some(channel) = descriptors.pop_if(|_| is_successor) {
+            predecessor.expect(channel.into());
+        }
+
+        let names = Process.text("LISTEN_FDNAMES");
+        let held = Process.text(HELD_VARIABLE);
+        let (mut names, mut held) = (names.split(':'), held.chars());
+        for socket in descriptors.into_iter().map(Socket::from) {
+            let name = names.next().unwrap_or_default().to_owned();
+            let is_held = held.next() == Some('1') || !is_successor;
+            let is_stream = socket.r#type().is_ok_and(|kind| kind == Type::STREAM);
+            let is_listening =
+                sys::is_listening(socket.as_fd()).unwrap_or_else(|_| socket.peer_addr().is_err());
+            if is_stream && is_listening {
+                self.spare.push(Passed { name, socket, is_held });
+            } else {
+                self.unfit.push(Unfit { name, is_stream });
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, suits: impl Fn(&Passed) -> bool) -> Vec<Passed> {
+        self.spare.extract_if(.., |passed| suits(passed)).collect()
+    }
+
+    /// All the sockets of one unit have the same name.
+    fn has_one_unnamed_unit(&self) -> bool {
+        self.spare.first().is_some_and(|first| {
+            let is_of_unit = |passed: &Passed| passed.is_held && passed.name == first.name;
+            is_unnamed(&first.name) && self.spare.iter().all(is_of_unit)
+        })
+    }
+
     fn open(&self) -> impl Iterator<Item = Arc<Passed>> {
         self.open.iter().filter_map(Weak::upgrade)
     }
 }
 
-/// Why a socket suits a server. The best reason comes first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Match {
-    Name,
-    Address,
-    Port,
-}
+impl Passed {
+    /// Whether this is the socket that binding one of `wanted` would give.
+    fn is_at(&self, wanted: &[SockAddr]) -> bool {
+        let Ok(local) = self.socket.local_addr() else { return false };
+        wanted.iter().any(|wanted| match (wanted.as_socket(), local.as_socket()) {
+            (Some(wanted), Some(local)) => {
+                // `ListenStream=8080` listens on `[::]:8080`, where a program says `0.0.0.0:8080`.
+                let overlaps = wanted.ip().is_unspecified() || local.ip().is_unspecified();
+                wanted == local || (self.is_held && overlaps && wanted.port() == local.port())
+            }
+            _ => local.as_pathname().is_some() && wanted.as_pathname() == local.as_pathname(),
+        })
+    }
 
-impl Match {
-    /// A unit file overrules the program's address. A predecessor does not: the new version may
-    /// have moved a server to a more private address.
-    fn of(passed: &Passed, name: &str, wanted: &[SockAddr]) -> Option<Self> {
-        let local = passed.socket.local_addr().ok()?;
-        let any_tcp = |suits: fn(std::net::SocketAddr, std::net::SocketAddr) -> bool| {
-            let wanted = wanted.iter().filter_map(SockAddr::as_socket);
-            wanted.zip(local.as_socket().into_iter().cycle()).any(|(a, b)| suits(a, b))
-        };
-        let is_same_path = |wanted: &SockAddr| {
-            local.as_pathname().is_some() && wanted.as_pathname() == local.as_pathname()
-        };
-        let takes_any_port =
-            any_tcp(|wanted, local| wanted.port() == 0 && wanted.ip() == local.ip());
-        if passed.name == name && (passed.is_held || takes_any_port) {
-            Some(Self::Name)
-        } else if any_tcp(|wanted, local| wanted == local) || wanted.iter().any(is_same_path) {
-            Some(Self::Address)
-        } else {
-            // `ListenStream=8080` listens on `[::]:8080`, where a program would say `0.0.0.0:8080`.
-            let shares_port = any_tcp(|wanted, local| {
-                wanted.port() == local.port()
-                    && (wanted.ip().is_unspecified() || local.ip().is_unspecified())
-            });
-            (passed.is_held && shares_port).then_some(Self::Port)
-        }
+    /// Whether the kernel chose this socket's port for the server `name`, which asks for port 0.
+    fn was_chosen_for(&self, name: &str, wanted: &[SockAddr]) -> bool {
+        let any_port = self.tcp_address().map(|local| SocketAddr::new(local.ip(), 0));
+        let mut wanted = wanted.iter().filter_map(SockAddr::as_socket);
+        self.name == name && wanted.any(|wanted| Some(wanted) == any_port)
+    }
+
+    fn tcp_address(&self) -> Option<SocketAddr> {
+        self.socket.local_addr().ok()?.as_socket()
+    }
+
+    fn describe(&self) -> String {
+        let place = self.tcp_address().map(|address| format!(" on {address}"));
+        format!("\"{}\"{}", printable(&self.name, 120), place.unwrap_or_default())
     }
 }
 
@@ -266,13 +250,7 @@ fn to_socket_name(server: &str) -> String {
     printable(server, 120).replace(':', "_")
 }
 
-/// With no `FileDescriptorName=`, systemd names a socket after its unit.
-fn is_unnamed(passed: &Passed) -> bool {
-    matches!(passed.name.as_str(), "" | "unknown") || passed.name.ends_with(".socket")
-}
-
-fn describe(passed: &Passed) -> String {
-    let address = passed.socket.local_addr().ok().and_then(|address| address.as_socket());
-    let place = address.map(|address| format!(" on {address}")).unwrap_or_default();
-    format!("\"{}\"{place}", printable(&passed.name, 120))
+/// These are the names that systemd gives when the unit has no `FileDescriptorName=`.
+fn is_unnamed(name: &str) -> bool {
+    matches!(name, "" | "unknown" | "connection") || name.ends_with(".socket")
 }

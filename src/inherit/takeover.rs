@@ -7,10 +7,13 @@
 //! successor:   serving    the predecessor stops, and its end closes when it exits
 //! ```
 //!
-//! A predecessor that calls the restart off says `stop`, at any point.
+//! A predecessor that calls the restart off says `stop`, at any point. A successor whose stop lost
+//! nothing ends with `clean`, since its exit code may go to systemd.
+//!
+//! The successor's side needs no `restart` feature, so any version of a program can be the new one.
 
 use std::future::pending;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -23,6 +26,7 @@ pub(crate) const READY: &str = "ready";
 pub(crate) const GO: &str = "go";
 pub(crate) const SERVING: &str = "serving";
 pub(crate) const STOP: &str = "stop";
+pub(crate) const CLEAN: &str = "clean";
 
 const LONGEST_LINE: usize = 400;
 
@@ -113,6 +117,13 @@ impl Predecessor {
     pub(crate) async fn exited(&self) {
         if let Some(mut channel) = self.channel() {
             channel.hear().await;
+        }
+    }
+
+    /// Gives the verdict to a predecessor that is waiting for it.
+    pub(crate) fn report(&self, is_clean: bool) {
+        if let Some(mut stream) = self.stream.lock().as_ref().filter(|_| is_clean) {
+            let _ = stream.write_all(format!("{CLEAN}\n").as_bytes());
         }
     }
 

@@ -1,15 +1,20 @@
 //! Catches signals on a thread of their own, so that a blocked runtime does not miss them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crate::budget::times::DUPLICATE_INTERRUPT;
+#[cfg(unix)]
+use signal_hook::consts::{FORBIDDEN, SIGINT, SIGTERM, SIGUSR2};
+
+/// A wrapper such as `timeout` passes on its copy of a Ctrl-C within this time.
+const DUPLICATE_INTERRUPT: Duration = Duration::from_millis(500);
 
 /// What a signal means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// Any signal that is not one of the others.
-    Plain,
+    Stop,
+    /// SIGUSR2, which asks for a restart in place.
+    Restart,
     /// SIGINT or Ctrl-C.
     Interrupt,
     /// An interrupt that is not the first.
@@ -45,39 +50,43 @@ fn spawn(listen: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name("drain-signals".to_owned()).spawn(listen).map(drop)
 }
 
+/// Catches the signals that ask any process to stop. SIGUSR2 is caught too, because a unit sends it
+/// for a reload whether or not the program can restart, and by default it kills.
+#[cfg(unix)]
+pub(crate) fn catch_defaults(
+    handler: impl FnMut(&'static str, Kind) -> Disposition + Send + 'static,
+) -> io::Result<()> {
+    catch(&[SIGTERM, SIGINT], Some(SIGUSR2), handler)
+}
+
 /// Calls `handler` with the name and the kind of each of these signals, for the life of the process.
 #[cfg(unix)]
 pub(crate) fn catch(
-    numbers: &[i32],
+    stops: &[i32],
+    restart: Option<i32>,
     mut handler: impl FnMut(&'static str, Kind) -> Disposition + Send + 'static,
 ) -> io::Result<()> {
-    use signal_hook::consts::{FORBIDDEN, SIGINT};
     use signal_hook::low_level::{emulate_default_handler, signal_name};
 
     // signal-hook panics on these, and on numbers beyond its table.
     let is_refused = |number: &&i32| FORBIDDEN.contains(number) || !(1..128).contains(*number);
-    if let Some(number) = numbers.iter().find(is_refused) {
+    if let Some(number) = stops.iter().find(is_refused) {
         return Err(io::Error::other(format!("no program can handle signal {number}")));
     }
-    let mut signals = signal_hook::iterator::Signals::new(numbers)?;
+    let mut signals = signal_hook::iterator::Signals::new(stops.iter().chain(&restart))?;
     let mut interrupts = Interrupts::default();
     spawn(move || {
         for number in &mut signals {
-            let kind =
-                if number == SIGINT { interrupts.classify(Instant::now()) } else { Kind::Plain };
+            let kind = match number {
+                SIGINT => interrupts.classify(Instant::now()),
+                _ if Some(number) == restart => Kind::Restart,
+                _ => Kind::Stop,
+            };
             if handler(signal_name(number).unwrap_or("a signal"), kind) == Disposition::Default {
                 let _ = emulate_default_handler(number);
             }
         }
     })
-}
-
-/// Catches the signals that ask any process to stop.
-#[cfg(unix)]
-pub(crate) fn catch_defaults(
-    handler: impl FnMut(&'static str, Kind) -> Disposition + Send + 'static,
-) -> io::Result<()> {
-    catch(&[signal_hook::consts::SIGTERM, signal_hook::consts::SIGINT], handler)
 }
 
 /// Catches the console events that ask any process to stop.
@@ -97,7 +106,7 @@ pub(crate) fn catch_defaults(
             loop {
                 let (name, kind) = tokio::select! {
                     _ = c.recv() => ("CTRL_C", interrupts.classify(Instant::now())),
-                    _ = brk.recv() => ("CTRL_BREAK", Kind::Plain),
+                    _ = brk.recv() => ("CTRL_BREAK", Kind::Stop),
                     _ = close.recv() => ("CTRL_CLOSE", Kind::ConsoleClosing),
                     _ = shutdown.recv() => ("CTRL_SHUTDOWN", Kind::ConsoleClosing),
                 };
@@ -111,8 +120,6 @@ pub(crate) fn catch_defaults(
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

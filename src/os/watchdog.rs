@@ -1,11 +1,11 @@
 //! A thread that ends the process in time. One blocked worker can stop all of tokio's timers.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crate::budget::times::WATCHDOG_WRITE;
-
+/// The last words take up to three steps of this length, which have to fit in the margin.
+const STEP: Duration = Duration::from_millis(60);
 const EXIT_CODE: i32 = 2;
 const HEADLINE: &str = "stopped uncleanly: the watchdog ended the process at the end of its grace";
 
@@ -43,19 +43,19 @@ fn wait_for(mut deadline: Instant, updates: &mpsc::Receiver<Instant>) {
 }
 
 fn end_process(explain: impl FnOnce() -> String + Send + 'static) -> ! {
-    if !try_write(move || crate::log::error(&format!("{HEADLINE}: {}", explain()))) {
-        try_write(|| crate::log::to_stderr(&format!("{HEADLINE}: the log is blocked")));
-    }
+    let reason = attempt(explain).unwrap_or_else(|| "a thread is blocked".to_owned());
+    let line = format!("{HEADLINE}: {reason}");
+    let logged = line.clone();
+    attempt(move || log!(error, target: "tower_drain", "{logged}"));
+    // A log that buffers would lose the line, and its last one may say that the stop was clean.
+    attempt(move || crate::log::to_stderr(&line));
     // `process::exit` flushes stdout and runs exit handlers, and either can block.
     signal_hook::low_level::exit(EXIT_CODE)
 }
 
-/// Runs `write` on another thread, because it may never return. Returns whether it ended in time.
-fn try_write(write: impl FnOnce() + Send + 'static) -> bool {
-    let (done, written) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || {
-        write();
-        let _ = done.send(());
-    });
-    written.recv_timeout(WATCHDOG_WRITE).is_ok()
+/// Runs `step` on another thread, because it may never return.
+fn attempt<T: Send + 'static>(step: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (done, result) = mpsc::channel();
+    thread::Builder::new().spawn(move || done.send(step())).ok()?;
+    result.recv_timeout(STEP).ok()
 }

@@ -87,8 +87,7 @@ impl Driver<'_> {
         self.end_work().await;
         self.drained().await;
         // A supervisor kills what is left of a service when its newest process ends.
-        #[cfg(all(unix, feature = "hyper"))]
-        self.wait(self.verdict_due(), self.inner.predecessor.exited()).await;
+        self.wait(self.verdict_due(), self.inner.host.predecessor.exited()).await;
         self.conclude()
     }
 
@@ -103,7 +102,7 @@ impl Driver<'_> {
         let hint = if self.is_ctrl_c() { "; press Ctrl-C again to hurry" } else { "" };
         let (cause, cut) = (self.cause, cut.unwrap_or_default());
         let readiness = if *cause == Cause::Replaced { "holds" } else { "fails" };
-        inner.notify_systemd("STOPPING=1\nSTATUS=stopping\n");
+        inner.notify_systemd(&inner.stopping_message());
         self.enter(
             Phase::LameDuck,
             None,
@@ -209,6 +208,7 @@ impl Driver<'_> {
 
         inner.publish_metrics();
         report.log(inner.child_name());
+        inner.host.predecessor.report(report.is_clean());
         // A parent that is stopping answers for its child.
         if let Some(parent) = &inner.parent
             && parent.drain.state().status().is_stopping()

@@ -111,16 +111,16 @@ impl Shutdown {
     /// taken for a copy of it, because wrappers such as `timeout` pass Ctrl-C on.
     ///
     /// This `Shutdown` then speaks for the process, so its servers get the sockets that systemd or
-    /// a restart in place has passed in.
+    /// a restart in place has passed in. SIGUSR2, which a unit sends for a reload, no longer kills.
     ///
     /// # Errors
     ///
     /// Fails if the thread or the handlers cannot be set up.
     pub fn with_signals(self) -> Result<Self, SetupError> {
-        if self.inner.owns_process.set(()).is_ok() {
-            #[cfg(all(unix, feature = "hyper"))]
-            process::inherit(&self.inner);
-            signals::catch_defaults(process::stop_on_signal(&self.inner))
+        let host = &self.inner.host;
+        if host.owned.set(()).is_ok() {
+            host.sockets.receive(&host.predecessor);
+            signals::catch_defaults(process::on_signal(&self.inner))
                 .map_err(|error| SetupError::system("catch signals", error))?;
         }
         Ok(self)
@@ -143,7 +143,7 @@ impl Shutdown {
         self,
         signal: tokio::signal::unix::SignalKind,
     ) -> Result<Self, SetupError> {
-        signals::catch(&[signal.as_raw_value()], process::stop_on_signal(&self.inner))
+        signals::catch(&[signal.as_raw_value()], None, process::on_signal(&self.inner))
             .map_err(|error| SetupError::system("catch the stop signal", error))?;
         Ok(self)
     }
@@ -160,7 +160,7 @@ impl Shutdown {
     pub fn with_watchdog(self) -> Result<Self, SetupError> {
         let watchdog = Watchdog::start(process::explain_overrun(&self.inner))
             .map_err(|error| SetupError::system("start the watchdog", error))?;
-        self.inner.watchdog.get_or_init(|| watchdog);
+        self.inner.host.watchdog.get_or_init(|| watchdog);
         self.inner.arm_watchdog();
         Ok(self)
     }

@@ -8,13 +8,12 @@ use tokio::time::Instant;
 
 use super::hook::Hooks;
 use super::parts::Registry;
+use super::process::Host;
 use super::stages::{Stages, StagesHold};
 use crate::budget::HURRIED_CLEANUP;
 use crate::budget::plan::Plan;
 use crate::budget::timeline::Timeline;
 use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
-use crate::os::systemd;
-use crate::os::watchdog::Watchdog;
 use crate::report::snapshot::Snapshot;
 use crate::report::verdict::Scope;
 use crate::report::{Cause, Work};
@@ -41,17 +40,9 @@ pub(super) struct Inner {
     pub(super) progress: Arc<Progress>,
     /// When a second Ctrl-C came.
     pub(super) hurried: watch::Sender<Option<Instant>>,
-    pub(super) watchdog: OnceLock<Watchdog>,
-    /// This is set once the `Shutdown` catches the signals, and so speaks for the process.
-    pub(super) owns_process: OnceLock<()>,
+    pub(super) host: Host,
     #[cfg(feature = "metrics")]
     pub(super) metered: OnceLock<()>,
-    #[cfg(all(unix, feature = "hyper"))]
-    pub(super) sockets: crate::inherit::Sockets,
-    #[cfg(all(unix, feature = "hyper"))]
-    pub(super) predecessor: crate::inherit::takeover::Predecessor,
-    #[cfg(all(unix, feature = "restart"))]
-    pub(super) restarts: OnceLock<()>,
 }
 
 /// What a child knows of the drain that it belongs to.
@@ -108,16 +99,9 @@ impl Inner {
             startup: OnceCell::new(),
             progress: Arc::new(progress),
             hurried: watch::Sender::new(None),
-            watchdog: OnceLock::new(),
-            owns_process: OnceLock::new(),
+            host: Host::default(),
             #[cfg(feature = "metrics")]
             metered: OnceLock::new(),
-            #[cfg(all(unix, feature = "hyper"))]
-            sockets: Default::default(),
-            #[cfg(all(unix, feature = "hyper"))]
-            predecessor: Default::default(),
-            #[cfg(all(unix, feature = "restart"))]
-            restarts: OnceLock::new(),
         }
     }
 
@@ -133,11 +117,7 @@ impl Inner {
 
     /// Begins the stop, unless it has begun. Any thread may call this.
     pub(super) fn begin(&self, cause: Cause) -> &Stop {
-        #[cfg(all(unix, feature = "hyper"))]
-        if self.plan.delay_origin.is_none() && self.sockets.outlive_process(self.listeners()) {
-            return self.begin_without_delay(cause);
-        }
-        self.begin_with(cause, &self.plan)
+        self.begin_with(cause, &self.plan_for_host())
     }
 
     /// Begins a stop that has no load balancer to wait for.
@@ -148,7 +128,7 @@ impl Inner {
     /// This never logs, because that could block the thread that catches signals.
     pub(super) fn begin_with(&self, cause: Cause, plan: &Plan) -> &Stop {
         let stop = self.progress.stop.get_or_init(|| {
-            let is_replaced = cause == Cause::Replaced || self.stand_down();
+            let is_replaced = cause == Cause::Replaced || self.host.predecessor.stand_down();
             let plan = &if is_replaced {
                 self.leave_queues();
                 plan.without_delay()
@@ -169,23 +149,9 @@ impl Inner {
         stop
     }
 
-    /// Gives up a takeover that has not happened yet, and returns whether there was one.
-    fn stand_down(&self) -> bool {
-        #[cfg(all(unix, feature = "hyper"))]
-        return self.predecessor.stand_down();
-        #[cfg(not(all(unix, feature = "hyper")))]
-        false
-    }
-
     /// Another process serves on the same sockets, so their accept queues are its to empty.
     fn leave_queues(&self) {
         self.stages.drains().for_each(|drain| drain.state().raise(Status::REPLACED));
-    }
-
-    /// Counts the open listeners of every stage, whoever opened them.
-    #[cfg(all(unix, feature = "hyper"))]
-    pub(super) fn listeners(&self) -> usize {
-        self.stages.drains().map(|drain| drain.state().linked(LinkKind::Intake)).sum()
     }
 
     /// Ends every wait that comes before the cut.
@@ -201,7 +167,7 @@ impl Inner {
     }
 
     pub(super) fn arm_watchdog(&self) {
-        if let (Some(watchdog), Some(ends_at)) = (self.watchdog.get(), self.ends_at()) {
+        if let (Some(watchdog), Some(ends_at)) = (self.host.watchdog.get(), self.ends_at()) {
             watchdog.arm(ends_at.into_std());
         }
     }
@@ -217,20 +183,9 @@ impl Inner {
     }
 
     pub(super) fn scope(&self) -> Scope {
-        match (self.owns_process.get(), &self.parent) {
+        match (self.host.owned.get(), &self.parent) {
             (Some(()), None) => Scope::Process,
             _ => Scope::Embedded,
-        }
-    }
-
-    pub(super) fn notify_systemd(&self, message: &str) {
-        // Of two processes in a restart, only the one that is serving speaks for the service.
-        #[cfg(all(unix, feature = "hyper"))]
-        if self.predecessor.is_serving() {
-            return;
-        }
-        if self.owns_process.get().is_some() && !self.drain.state().status().has(Status::REPLACED) {
-            systemd::notify(message);
         }
     }
 
@@ -307,7 +262,7 @@ pub(super) fn label(name: impl fmt::Display) -> String {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.stand_down() {
+        if self.host.predecessor.stand_down() {
             self.leave_queues();
         }
         if let Some((name, _)) = self.hooks.lock().0.front() {

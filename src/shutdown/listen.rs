@@ -7,16 +7,25 @@ use crate::drain::{Drain, Phase, Status};
 use crate::socket::queue::Ownership;
 
 impl Shutdown {
-    /// Takes the socket that was passed to the process for the server `name`.
+    /// Takes the sockets that were passed to the process for the server `name`.
+    pub(crate) fn passed_sockets(
+        &self,
+        name: &str,
+        wanted: &[SockAddr],
+    ) -> Result<Vec<(Socket, Ownership)>, String> {
+        // No process waits behind a predecessor's socket, so it closes as if it were bound here.
+        let ownership = |is_held| if is_held { Ownership::Inherited } else { Ownership::Bound };
+        let sockets = self.inner.host.sockets.take(name, wanted)?.into_iter();
+        Ok(sockets.map(|passed| (passed.socket, ownership(passed.is_held))).collect())
+    }
+
+    /// Takes the first of the [`passed_sockets`](Self::passed_sockets).
     pub(crate) fn passed_socket(
         &self,
         name: &str,
         wanted: &[SockAddr],
     ) -> Result<Option<(Socket, Ownership)>, String> {
-        // No process waits behind a predecessor's socket, so it closes as if it were bound here.
-        Ok(self.inner.sockets.take(name, wanted)?.map(|passed| {
-            (passed.socket, if passed.is_held { Ownership::Inherited } else { Ownership::Bound })
-        }))
+        Ok(self.passed_sockets(name, wanted)?.into_iter().next())
     }
 
     /// Runs `server`, and keeps `socket` for a successor until `drain` stops.
@@ -28,9 +37,10 @@ impl Shutdown {
         ownership: &Ownership,
         drain: Drain,
     ) {
-        let kept = self.inner.sockets.keep(name, socket, matches!(ownership, Ownership::Inherited));
-        let (gave_way, stopping) =
-            (self.inner.predecessor.gave_way(), drain.reached(Phase::LameDuck));
+        let host = &self.inner.host;
+        let kept = host.sockets.keep(name, socket, matches!(ownership, Ownership::Inherited));
+        let gave_way = host.predecessor.gave_way();
+        let stopping = drain.reached(Phase::LameDuck);
         self.server(name, async move {
             // A successor that is not ready leaves every client to its predecessor.
             if !gave_way.await {

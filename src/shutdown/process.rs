@@ -1,49 +1,149 @@
-//! What a `Shutdown` does with a signal, and with the sockets passed in, and what it tells the
-//! watchdog.
+//! What a `Shutdown` does when it speaks for its process: signals, the watchdog, systemd, and the
+//! process that it replaces.
 
-use std::sync::Arc;
+use std::future::pending;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use tokio::sync::Notify;
+
+#[cfg(not(all(unix, feature = "hyper")))]
+use self::serverless::{Predecessor, Sockets};
 use super::inner::{Inner, Step};
+use crate::budget::LONGEST;
 use crate::budget::plan::Plan;
+use crate::drain::{LinkKind, Status};
+#[cfg(all(unix, feature = "hyper"))]
+use crate::inherit::{Sockets, takeover::Predecessor};
 use crate::os::environment::{Environment, Process};
 use crate::os::signals::{Disposition, Kind};
-use crate::report::cause::Cause;
+use crate::os::systemd;
+use crate::os::watchdog::Watchdog;
+use crate::report::Cause;
+
+/// Windows allows this long after a console closes or the system shuts down.
+#[cfg(windows)]
+const CONSOLE_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Host {
+    /// This is set once the `Shutdown` catches the signals, and so speaks for the process.
+    pub(super) owned: OnceLock<()>,
+    pub(super) watchdog: OnceLock<Watchdog>,
+    pub(super) sockets: Sockets,
+    pub(super) predecessor: Predecessor,
+    /// SIGUSR2 goes here once restarts are set up.
+    pub(super) restart_signal: OnceLock<Arc<Notify>>,
+    /// Otherwise it goes here, because the thread that catches signals must not log.
+    stray_signal: Notify,
+    /// Each stop signal goes here, even if the stop has another cause.
+    pub(super) stop_signal: Notify,
+}
+
+impl Inner {
+    /// Counts the open listeners of every stage, whoever opened them.
+    pub(super) fn listeners(&self) -> usize {
+        self.stages.drains().map(|drain| drain.state().linked(LinkKind::Intake)).sum()
+    }
+
+    /// The plan for a stop that begins now, with no more delay than this host has a use for.
+    pub(super) fn plan_for_host(&self) -> Plan {
+        if self.plan.delay_origin.is_none() && self.host.sockets.outlive_process(self.listeners()) {
+            self.plan.without_delay()
+        } else {
+            self.plan.clone()
+        }
+    }
+
+    pub(super) fn notify_systemd(&self, message: &str) {
+        // Of two processes in a restart, only the one that is serving speaks for the service.
+        let is_serving = !self.host.predecessor.is_serving()
+            && !self.drain.state().status().has(Status::REPLACED);
+        if self.host.owned.get().is_some() && is_serving {
+            systemd::notify(message);
+        }
+    }
+
+    /// systemd does not say how long it will wait for a stop, so it is told.
+    pub(super) fn stopping_message(&self) -> String {
+        let extension = systemd::extend_timeout(self.plan.grace.unwrap_or(LONGEST));
+        format!("STOPPING=1\nSTATUS=stopping\n{extension}")
+    }
+
+    /// Takes up service once the process is ready. It never returns.
+    pub(super) async fn announce_when_ready<T>(&self) -> T {
+        let host = &self.host;
+        self.ready().await;
+        let fitness = host.sockets.check_all_taken();
+        if host.predecessor.is_serving() {
+            // The predecessor tells systemd, which does not listen to this process until then.
+            host.predecessor.take_over(fitness).await;
+        } else {
+            self.notify_systemd("READY=1\nSTATUS=serving\n");
+        }
+        if host.owned.get().is_none() {
+            return pending().await;
+        }
+        if let Some(period) = systemd::watchdog_period() {
+            self.feed_systemds_watchdog(period);
+        }
+        loop {
+            host.stray_signal.notified().await;
+            self.serve_on("restart refused: SIGUSR2 came, but with_restart was not called");
+        }
+    }
+
+    /// A task does this, so that it ends if the runtime hangs, and goes on through the stop.
+    fn feed_systemds_watchdog(&self, period: Duration) {
+        let drain = self.drain.clone();
+        crate::drain::spawn(self.drain.state(), async move {
+            loop {
+                tokio::time::sleep(period).await;
+                if drain.state().status().has(Status::REPLACED) {
+                    return;
+                }
+                systemd::notify("WATCHDOG=1\n");
+            }
+        });
+    }
+
+    /// Says why a restart did not happen.
+    pub(super) fn serve_on(&self, why: &str) {
+        crate::log::error(&format!("{why}; this process serves on"));
+        self.notify_systemd(&format!("STATUS=serving; {why}\n"));
+    }
+}
 
 /// Whether an interrupt comes from a person, who has no load balancer to wait for.
 pub(super) fn is_interactive(plan: &Plan) -> bool {
     Process.is_terminal() && !plan.platform.is_some_and(|platform| platform.sends_sigint)
 }
 
-/// Takes what was passed to the process. This is done early, before any child could inherit it.
-#[cfg(all(unix, feature = "hyper"))]
-pub(super) fn inherit(inner: &Inner) {
-    inner.sockets.offer(crate::inherit::receive().map(|(sockets, channel)| {
-        channel.into_iter().for_each(|channel| inner.predecessor.expect(channel));
-        sockets
-    }));
-}
-
-/// Returns a signal handler that stops `inner`, and does not keep it alive.
-pub(super) fn stop_on_signal(
+/// Returns a signal handler that acts on `inner`, and does not keep it alive.
+pub(super) fn on_signal(
     inner: &Arc<Inner>,
 ) -> impl FnMut(&'static str, Kind) -> Disposition + Send + use<> {
-    let (progress, inner) = (inner.progress.clone(), Arc::downgrade(inner));
+    let progress = inner.progress.clone();
+    let inner = Arc::downgrade(inner);
     move |name, kind| {
         let Some(inner) = inner.upgrade() else {
-            // A `Shutdown` that was dropped unused must not leave a process that ignores signals.
-            let has_stopped = progress.stop.get().is_some();
-            return if has_stopped { Disposition::Handled } else { Disposition::Default };
+            // A `Shutdown` that was dropped unused must not leave a process that cannot be stopped.
+            let is_unused = progress.stop.get().is_none() && kind != Kind::Restart;
+            return if is_unused { Disposition::Default } else { Disposition::Handled };
         };
-        let cause = Cause::Signal(name);
+        let (host, cause) = (&inner.host, Cause::Signal(name));
         match kind {
+            Kind::Restart => {
+                host.restart_signal.get().map_or(&host.stray_signal, Arc::as_ref).notify_one();
+                return Disposition::Handled;
+            }
             Kind::Interrupt if is_interactive(&inner.plan) => _ = inner.begin_without_delay(cause),
-            Kind::Interrupt | Kind::Plain => _ = inner.begin(cause),
+            Kind::Interrupt | Kind::Stop => _ = inner.begin(cause),
             Kind::RepeatedInterrupt => inner.hurry(),
             #[cfg(windows)]
-            Kind::ConsoleClosing => {
-                inner.begin_with(cause, &inner.plan.within(crate::budget::times::CONSOLE_GRACE));
-            }
+            Kind::ConsoleClosing => _ = inner.begin_with(cause, &inner.plan.within(CONSOLE_GRACE)),
         }
+        host.stop_signal.notify_one();
         Disposition::Handled
     }
 }
@@ -69,5 +169,43 @@ pub(super) fn explain_overrun(inner: &Arc<Inner>) -> impl FnOnce() -> String + S
             Some(inner) => format!("{why}; {}", inner.snapshot()),
             None => why.to_owned(),
         }
+    }
+}
+
+/// Without the crate's own server on Unix, a process inherits nothing and replaces none.
+#[cfg(not(all(unix, feature = "hyper")))]
+mod serverless {
+    #[derive(Default)]
+    pub(crate) struct Sockets {}
+
+    impl Sockets {
+        pub(crate) fn receive(&self, _: &Predecessor) {}
+
+        pub(crate) fn outlive_process(&self, _listeners: usize) -> bool {
+            false
+        }
+
+        pub(crate) fn check_all_taken(&self) -> Result<(), String> {
+            Ok(())
+        }
+    }
+
+    #[derive(Default)]
+    pub(crate) struct Predecessor {}
+
+    impl Predecessor {
+        pub(crate) fn is_serving(&self) -> bool {
+            false
+        }
+
+        pub(crate) fn stand_down(&self) -> bool {
+            false
+        }
+
+        pub(crate) async fn take_over(&self, _fitness: Result<(), String>) {}
+
+        pub(crate) async fn exited(&self) {}
+
+        pub(crate) fn report(&self, _is_clean: bool) {}
     }
 }

@@ -1,21 +1,28 @@
 //! The old process's side of a restart in place.
 
-use std::os::unix::process::ExitStatusExt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use signal_hook::consts::{SIGTERM, SIGUSR2};
+use rustix::process::Signal;
 use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use super::handle::Shutdown;
 use super::inner::{Inner, Step};
-use super::parts::registry::Role;
-use crate::budget::error::SetupError;
-use crate::budget::times::{DEFAULT_GRACE, LONGEST, RESTART_TIMEOUT};
+use super::parts::Role;
+use crate::budget::{DEFAULT_GRACE, LONGEST, SetupError};
 use crate::drain::Phase;
-use crate::inherit::successor::{Program, Successor};
-use crate::os::signals::{self, Disposition};
-use crate::report::cause::Cause;
+use crate::inherit::successor::{Heir, Program, Successor, lost_nothing};
+use crate::inherit::takeover::Channel;
+use crate::os::systemd;
+use crate::report::Cause;
+
+/// A successor has this long to become ready. Waiting costs little, as the old process serves on.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
+/// systemd has this long to confirm that it has read the new process's id.
+const CONFIRMATION: Duration = Duration::from_secs(3);
+/// A signal that has been sent is seen within this time, on a busy machine too.
+const SIGNAL_TRANSIT: Duration = Duration::from_secs(1);
 
 impl Shutdown {
     /// Restarts in place on SIGUSR2, with no refused connection and no load balancer.
@@ -27,7 +34,8 @@ impl Shutdown {
     ///
     /// If the new process fails, or is not ready in 60 s, it is ended and this one serves on. Where
     /// a restart cannot work, as in a container's first process, the signal is refused. The log says
-    /// why in either case.
+    /// why in either case. A signal that comes during a restart starts another one afterwards, so
+    /// the newest program ends up running.
     ///
     /// This also [catches the stop signals](Self::with_signals). The runtime must have I/O enabled.
     ///
@@ -55,19 +63,15 @@ impl Shutdown {
             let problem = "it must be more than zero, and at most a year";
             return Err(SetupError::setting("restart timeout", &format!("{timeout:?}"), problem));
         }
-        if self.inner.restarts.set(()).is_err() {
+        let signal = Arc::new(Notify::new());
+        if self.inner.host.restart_signal.set(signal.clone()).is_err() {
             let problem = "call with_restart or with_restart_timeout, and only once";
             return Err(SetupError::system("set up restarts twice", problem));
         }
         let program = Program::current()
             .map_err(|error| SetupError::system("find the program's path", error))?;
-        let (shutdown, signal) = (self.with_signals()?, Arc::new(Notify::new()));
-        let restarts = Restarts { program, timeout, signal: signal.clone() };
-        signals::catch(&[SIGUSR2], move |_, _| {
-            signal.notify_one();
-            Disposition::Handled
-        })
-        .map_err(|error| SetupError::system("catch SIGUSR2", error))?;
+        let shutdown = self.with_signals()?;
+        let restarts = Restarts { program, timeout, signal };
         // A stop waits for a worker, so it also waits for a successor that has to be ended.
         shutdown.worker("restart", restarts.run(Arc::downgrade(&shutdown.inner)));
         Ok(shutdown)
@@ -85,10 +89,17 @@ impl Restarts {
     async fn run(self, owner: Weak<Inner>) -> Result<(), String> {
         while let Some(next) = owner.upgrade().map(|inner| self.next_signal(&inner)) {
             let (true, Some(inner)) = (next.await, owner.upgrade()) else { break };
-            tokio::select! {
+            let mut is_asked_again = false;
+            let heir = tokio::select! {
                 biased;
                 outcome = self.restart(&inner) => outcome?,
-                never = self.refuse_signals() => never,
+                never = self.note_signals(&mut is_asked_again) => never,
+            };
+            if is_asked_again {
+                self.signal.notify_one();
+            }
+            if let Some(heir) = heir {
+                return self.give_way(&inner, heir).await;
             }
         }
         Ok(())
@@ -97,14 +108,15 @@ impl Restarts {
     /// Resolves to `false` if the stop begins first. A signal during start-up waits for its end,
     /// because there may be more sockets to come.
     fn next_signal(&self, inner: &Inner) -> impl Future<Output = bool> + use<> {
-        let (mut step, signal) = (inner.progress.step.subscribe(), self.signal.clone());
-        let (gave_way, stopping) =
-            (inner.predecessor.gave_way(), inner.drain.reached(Phase::LameDuck));
+        let mut step = inner.progress.step.subscribe();
+        let gave_way = inner.host.predecessor.gave_way();
+        let signal = self.signal.clone();
         let signalled = async move {
             let _ = step.wait_for(|&step| step >= Step::Running).await;
             gave_way.await;
             signal.notified().await;
         };
+        let stopping = inner.drain.reached(Phase::LameDuck);
         async {
             tokio::select! {
                 biased;
@@ -114,22 +126,25 @@ impl Restarts {
         }
     }
 
-    async fn refuse_signals<T>(&self) -> T {
+    /// The program may have changed since the successor was started, so no signal is dropped.
+    async fn note_signals<T>(&self, is_asked_again: &mut bool) -> T {
         loop {
             self.signal.notified().await;
-            crate::log::warn("restart refused: another one is under way");
+            *is_asked_again = true;
+            log!(info, "restart: another one will follow this one");
         }
     }
 
-    /// Fails only if the restart is cut short by a stop, and makes that stop unclean.
-    async fn restart(&self, inner: &Inner) -> Result<(), String> {
-        // This is not `RELOADING=1`, because a stop in that state skips the unit's `ExecStop=`.
+    /// Returns the new process if it has taken over. Fails only if the restart is cut short by a
+    /// stop, and makes that stop unclean.
+    async fn restart(&self, inner: &Inner) -> Result<Option<Heir>, String> {
+        // This is not `RELOADING=1`, which would put the unit's `TimeoutStartSec=` on the restart.
         inner.notify_systemd("STATUS=restarting\n");
-        let mut successor = match self.start(inner) {
+        let mut successor = match self.start(inner).await {
             Ok(successor) => successor,
             Err(reason) => {
-                serve_on(inner, &format!("restart refused: {reason}"));
-                return Ok(());
+                inner.serve_on(&format!("restart refused: {reason}"));
+                return Ok(None);
             }
         };
         let id = successor.id;
@@ -140,46 +155,100 @@ impl Restarts {
             () = inner.drain.reached(Phase::LameDuck) => Err("was stopped".to_owned()),
             outcome = successor.take_over(self.timeout) => outcome,
         };
-        if outcome.is_ok() && inner.stop().is_none() {
-            inner.notify_systemd(&format!("MAINPID={id}\nREADY=1\nSTATUS=serving\n"));
-            if inner.begin(Cause::Replaced).cause == Cause::Replaced {
-                successor.release();
-                log!(info, "restart: process {id} has taken over");
-                return Ok(());
-            }
-        }
+        let Err(reason) = outcome else { return Ok(Some(successor.release().await)) };
 
-        let reason = outcome.err().unwrap_or_else(|| "was stopped".to_owned());
         log!(info, "restart: waiting for process {id} to end: it {reason}");
         let status = successor.end(inner.plan.grace.unwrap_or(DEFAULT_GRACE)).await;
-        // A process that SIGTERM killed had not yet made its `Shutdown`, so it had no work.
-        let is_clean = status
-            .as_ref()
-            .is_ok_and(|status| status.success() || status.signal() == Some(SIGTERM));
+        let is_clean = status.as_ref().is_ok_and(|&status| lost_nothing(status));
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         let story = format!("the new process {id} {reason} ({status})");
         if !inner.drain.state().status().is_stopping() {
-            serve_on(inner, &format!("restart failed: {story}"));
+            inner.serve_on(&format!("restart failed: {story}"));
         } else if is_clean {
             log!(info, "restart abandoned: {story}");
         } else {
             return Err(story);
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn start(&self, inner: &Inner) -> Result<Successor, String> {
+    async fn start(&self, inner: &Inner) -> Result<Successor, String> {
         self.program.obstacle.clone().map_or(Ok(()), Err)?;
         if inner.parts.has(Role::Admin) {
             return Err("the port of an admin server cannot be passed on; \
                         run it with Shutdown::serve, in the last stage"
                 .to_owned());
         }
-        self.program.start(inner.sockets.for_successor(inner.listeners())?)
+        let sockets = inner.host.sockets.for_successor(inner.listeners())?;
+        let started = self.program.start(sockets).await;
+        started.map_err(|error| format!("cannot start {}: {error}", self.program))
+    }
+
+    /// Stops this process, and passes on the signals that were meant for whichever one serves.
+    async fn give_way(&self, inner: &Inner, heir: Heir) -> Result<(), String> {
+        let id = heir.id;
+        if inner.stop().is_none() {
+            inner.notify_systemd(&format!("MAINPID={id}\nREADY=1\nWATCHDOG=1\nSTATUS=serving\n"));
+        }
+        if inner.begin(Cause::Replaced).cause == Cause::Replaced {
+            log!(info, "restart: process {id} has taken over");
+            let serves_on = async {
+                if self.program.is_systemd_service && stop_crossed_takeover(inner).await {
+                    return false;
+                }
+                work_ended(inner).await;
+                true
+            };
+            let serves_on = tokio::select! {
+                biased;
+                never = self.pass_on_signals(&heir) => never,
+                serves_on = serves_on => serves_on,
+            };
+            if serves_on {
+                return Ok(());
+            }
+            // systemd may still take this process for the main one, and time the stop by it.
+            systemd::notify(&inner.stopping_message());
+        }
+
+        log!(info, "restart: the service is stopping, so process {id} is stopped too");
+        heir.signal(Signal::TERM);
+        // The stop is over for systemd when either process exits, so each waits for the other's work.
+        work_ended(inner).await;
+        match heir.outlast().await {
+            true => Ok(()),
+            false => Err(format!("the new process {id} did not stop cleanly")),
+        }
+    }
+
+    async fn pass_on_signals<T>(&self, heir: &Heir) -> T {
+        loop {
+            self.signal.notified().await;
+            heir.signal(Signal::USR2);
+        }
     }
 }
 
-fn serve_on(inner: &Inner, why: &str) {
-    crate::log::error(&format!("{why}; this process serves on"));
-    inner.notify_systemd(&format!("STATUS=serving; {why}\n"));
+/// Whether systemd began to stop the service before it heard of the new process. It then signals
+/// this process and never the new one.
+async fn stop_crossed_takeover(inner: &Inner) -> bool {
+    let too_late = async {
+        if let Ok(mut barrier) = systemd::socket::barrier().and_then(Channel::new) {
+            let _ = timeout(CONFIRMATION, barrier.hear()).await;
+        }
+        sleep(SIGNAL_TRANSIT).await;
+    };
+    tokio::select! {
+        biased;
+        () = inner.host.stop_signal.notified() => true,
+        () = too_late => false,
+    }
+}
+
+/// Resolves when this process's work has ended, or is about to be cut.
+async fn work_ended(inner: &Inner) {
+    tokio::select! {
+        () = inner.drain.drained() => {}
+        () = inner.drain.reached(Phase::Cancelling) => {}
+    }
 }

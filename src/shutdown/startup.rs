@@ -1,7 +1,5 @@
 //! The time before the stop: start-up, and then serving.
 
-use std::future::pending;
-
 use super::inner::{Inner, Startup, Step};
 use super::parts::{Outcome, catch_outcome};
 use crate::drain::{Phase, Unready, Until};
@@ -28,7 +26,7 @@ pub(super) async fn serve(inner: &Inner, startup: Option<impl Future<Output: Out
     tokio::select! {
         biased;
         startup = life => startup,
-        never = announce_when_ready(inner) => never,
+        never = inner.announce_when_ready() => never,
         never = report_readiness(inner) => never,
         never = inner.keep_publishing_metrics() => never,
     }
@@ -57,14 +55,6 @@ async fn start_up(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) 
     }
     *inner.startup_hold.lock() = None;
     Startup::Completed
-}
-
-async fn announce_when_ready<T>(inner: &Inner) -> T {
-    inner.ready().await;
-    #[cfg(all(unix, feature = "hyper"))]
-    inner.predecessor.take_over(inner.sockets.check_all_taken()).await;
-    inner.notify_systemd("READY=1\nSTATUS=serving\n");
-    pending().await
 }
 
 /// Reports each change of readiness. The stop has a line of its own.
