@@ -6,9 +6,9 @@ use bytes::Bytes;
 use http_body::{Body, SizeHint};
 use pin_project_lite::pin_project;
 
+use super::endless::Polled;
+use super::exchange::Pooled;
 use super::exchange::{Exchange, Source};
-use super::pool::Pooled;
-use super::stream::Polled;
 use crate::BoxError;
 
 pin_project! {

@@ -1,19 +1,19 @@
 //! What the layer keeps for one request, from its call to the end of its body.
 
+use std::cell::RefCell;
+use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::response::Parts;
 
-use super::box_body::BoxBody;
-use super::chunk_guard::ChunkGuard;
-use super::exempt::ExemptGuard;
+use super::answer;
+use super::answer::BoxBody;
+use super::endless::{Ending, Polled};
 use super::grpc::Grpc;
-use super::head;
+use super::layer::ExemptGuard;
 use super::notice::Notice;
-use super::request_guard::RequestGuard;
-use super::request_info::{IsEndless, RequestInfo, Transport};
-use super::stream::{Ending, Polled};
+use super::request::{IsEndless, RequestGuard, RequestInfo, Transport};
 use crate::Cut;
 use crate::drain::State;
 use crate::sync::Arc;
@@ -63,11 +63,11 @@ impl Exchange {
 
     /// Adjusts the head of a response, and notes what its body will need.
     pub(super) fn inspect(&mut self, parts: &mut Parts, state: &Arc<State>) {
-        head::send_away(parts, &self.info, state.status());
-        if head::is_upgrade(parts, &self.info) {
+        answer::send_away(parts, &self.info, state.status());
+        if answer::is_upgrade(parts, &self.info) {
             let guard = self.request.take_for_upgrade().map(std::sync::Arc::new);
             self.extras().notice = Some(Notice::Upgraded(guard));
-        } else if head::is_marked_endless(parts, self.is_endless) {
+        } else if answer::is_marked_endless(parts, self.is_endless) {
             let extras = self.extras();
             (extras.ending, extras.notice) =
                 (Some(Ending::new(state, &parts.headers)), Some(Notice::Endless));
@@ -87,10 +87,10 @@ impl Exchange {
 
     /// Gives up on a request whose handler had begun, and returns the head of its answer.
     pub(super) fn cut_request(&mut self, state: &State) -> Parts {
-        let mut response = head::cut(&self.info);
-        head::strip_body_for_head(&mut response, &self.info);
+        let mut response = answer::cut(&self.info);
+        answer::strip_body_for_head(&mut response, &self.info);
         let (mut parts, text) = response.into_parts();
-        head::send_away(&mut parts, &self.info, state.status());
+        answer::send_away(&mut parts, &self.info, state.status());
         // On HTTP/2 a body that fails resets the stream, which is how that protocol gives up.
         let is_reset = !self.info.is_http1 && !text.is_empty();
         let source = if is_reset { Source::Cut } else { Source::Other(BoxBody::text(text)) };
@@ -228,5 +228,93 @@ impl Exchange {
     fn reset_extras(&mut self) {
         self.end_body(false);
         self.extras = None;
+    }
+}
+
+/// A thread keeps this many boxes, which is about 32 KiB. A burst past it allocates.
+const KEPT: usize = 256;
+
+thread_local! {
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
+    static FREE: RefCell<Vec<Box<Exchange>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An exchange, or none. It ends when this is dropped.
+#[derive(Default)]
+pub(super) struct Pooled(Option<Box<Exchange>>);
+
+impl Pooled {
+    /// Gets an exchange, and has `begin` fill it in where it lies.
+    #[inline]
+    pub(super) fn new(begin: impl FnOnce(&mut Exchange)) -> Self {
+        let mut exchange =
+            FREE.try_with(|free| free.borrow_mut().pop()).ok().flatten().unwrap_or_else(allocate);
+        begin(&mut exchange);
+        Self(Some(exchange))
+    }
+
+    #[inline]
+    pub(super) fn get(&self) -> Option<&Exchange> {
+        self.0.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self) -> Option<&mut Exchange> {
+        self.0.as_deref_mut()
+    }
+}
+
+#[cold]
+fn allocate() -> Box<Exchange> {
+    Box::default()
+}
+
+fn recycle(mut exchange: Box<Exchange>) {
+    exchange.reset();
+    let _ = FREE.try_with(|free| {
+        let mut free = free.borrow_mut();
+        if free.len() < KEPT {
+            free.push(exchange);
+        }
+    });
+}
+
+impl Drop for Pooled {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(exchange) = self.0.take() {
+            recycle(exchange);
+        }
+    }
+}
+
+/// Keeps a request counted until its chunks have been sent.
+///
+/// hyper drops a body once it has queued the last chunk. On HTTP/2 that chunk can then wait on flow
+/// control, and from beneath TLS the connection looks idle. So the body and its chunks share the
+/// request's guard, and the last of them drops it.
+#[derive(Clone, Default)]
+pub(super) struct ChunkGuard(Arc<OnceLock<RequestGuard>>);
+
+struct GuardedChunk {
+    chunk: Bytes,
+    _guard: ChunkGuard,
+}
+
+impl AsRef<[u8]> for GuardedChunk {
+    fn as_ref(&self) -> &[u8] {
+        &self.chunk
+    }
+}
+
+impl ChunkGuard {
+    pub(super) fn attach(&self, chunk: &mut Bytes) {
+        let guarded = GuardedChunk { chunk: std::mem::take(chunk), _guard: self.clone() };
+        *chunk = Bytes::from_owner(guarded);
+    }
+
+    /// Leaves the request's guard with the chunks that have not been sent yet.
+    pub(super) fn take_over(self, request: RequestGuard) {
+        self.0.get_or_init(|| request);
     }
 }

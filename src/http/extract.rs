@@ -4,7 +4,7 @@ use axum::extract::FromRequestParts;
 use http::StatusCode;
 use http::request::Parts;
 
-use super::label::Label;
+use super::request::Label;
 use crate::{Drain, Guard};
 
 const NOT_SHARED: &str = "the drain is not in the request; turn on DrainLayer::share_drain\n";

@@ -37,46 +37,40 @@
 //! While serving, `poll_ready` is the inner service's, so a saturated limit delays the probes too.
 //! Shed load, or serve the [`Probe`]s on another port, if that could get the instance restarted.
 
-mod at_source;
+mod answer;
 mod body;
-mod box_body;
-mod chunk_guard;
+mod endless;
 mod exchange;
-mod exempt;
 #[cfg(feature = "axum")]
 mod extract;
-mod future;
+mod framing;
 mod grpc;
-mod head;
+#[cfg(feature = "tonic")]
+mod health;
 #[cfg(feature = "net")]
 mod inbox;
-mod label;
 mod layer;
 mod notice;
-mod pool;
-mod probe;
+mod probes;
 mod refusal;
-mod request_guard;
-mod request_info;
+mod request;
 mod service;
-mod stream;
-mod text_body;
 
+pub use self::answer::TextBody;
 pub use self::body::ResponseBody;
-pub use self::exempt::{Exempt, NoExemptions};
-pub use self::future::ResponseFuture;
-pub use self::layer::DrainLayer;
-pub use self::probe::Probe;
+pub use self::endless::Endless;
 #[cfg(feature = "tonic")]
-pub use self::probe::grpc_health;
+pub use self::health::grpc_health;
+pub use self::layer::DrainLayer;
+pub use self::layer::{Exempt, NoExemptions};
+pub use self::probes::Probe;
 pub use self::refusal::{Fallback, Refuse, RejectWith, Unavailable, is_refusal};
 pub use self::service::DrainService;
-pub use self::stream::Endless;
-pub use self::text_body::TextBody;
+pub use self::service::ResponseFuture;
 
 #[cfg(feature = "tonic")]
 pub(crate) use self::grpc::Grpc;
 #[cfg(feature = "serde")]
-pub(crate) use self::probe::answer_reads;
+pub(crate) use self::probes::answer_reads;
 #[cfg(feature = "net")]
 pub(crate) use self::{exchange::FITS_A_WINDOW, inbox::Inbox, notice::Notice};

@@ -10,9 +10,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Status
 use http_body::Body;
 use tower_service::Service;
 
-use super::box_body::BoxBody;
+use super::answer::BoxBody;
+use super::answer::plain_text;
 use super::grpc::{Grpc, starts_with};
-use super::text_body::plain_text;
 use crate::BoxError;
 use crate::route::Oneshot;
 

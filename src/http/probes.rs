@@ -8,8 +8,8 @@ use http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use tower_service::Service;
 
+use super::answer::{TextBody, plain_text};
 use crate::Drain;
-use crate::http::text_body::{TextBody, plain_text};
 
 /// A readiness or liveness probe, as a service to mount at any path.
 ///
@@ -55,10 +55,7 @@ impl<B> Service<Request<B>> for Probe {
     }
 }
 
-pub(in crate::http) fn answer(
-    method: &Method,
-    health: Result<(), impl Display>,
-) -> Response<TextBody> {
+pub(super) fn answer(method: &Method, health: Result<(), impl Display>) -> Response<TextBody> {
     answer_reads(
         method,
         match health {

@@ -3,7 +3,7 @@
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use crate::http::grpc::{Grpc, WEB_TRAILERS_FLAG, starts_with};
+use super::grpc::{Grpc, WEB_TRAILERS_FLAG, starts_with};
 
 #[derive(Debug)]
 pub(super) enum Framing {
