@@ -12,8 +12,6 @@ pub(crate) mod platform;
 pub(crate) mod settings;
 pub(crate) mod timeline;
 
-pub(crate) use super::{budget as error, budget as times};
-
 /// Longer times are mistakes, and would come near overflowing an `Instant`.
 pub(crate) const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
@@ -28,13 +26,6 @@ pub(crate) const MIN_GRACE: Duration = MIN_SHARE.saturating_mul(2);
 pub(crate) const PROPER_GRACE: Duration =
     Schedule::DEFAULT_CLOSING.saturating_add(MIN_SHARE.saturating_mul(4));
 
-/// After this long without a request, the load balancer is taken to have stopped sending.
-pub(crate) const QUIET: Duration = Duration::from_secs(2);
-/// A delay that follows traffic watches for this long before it concludes that there is none.
-pub(crate) const FIRST_LOOK: Duration = fraction(QUIET, 4);
-/// Requests are counted this often during the delay, so that each look has several samples.
-pub(crate) const TRAFFIC_TICK: Duration = fraction(FIRST_LOOK, 5);
-
 /// A task that was aborted is dropped within this time, unless its thread is blocked.
 pub(crate) const ABORT_WAIT: Duration = fraction(MIN_SHARE, 4);
 /// Hooks end this long before the watchdog fires, to leave time for the verdict.
@@ -45,7 +36,6 @@ pub(crate) const HURRIED_CLEANUP: Duration = Duration::from_secs(1);
 /// A progress line at this rate shows that a stop is alive, and does not flood the log.
 pub(crate) const PROGRESS_PERIOD: Duration = Duration::from_secs(3);
 /// Metrics are rarely scraped more often than this.
-#[cfg(feature = "metrics")]
 pub(crate) const METRICS_PERIOD: Duration = Duration::from_secs(1);
 /// A test's paused clock stands still for up to this long while a blocking hook runs.
 pub(crate) const PAUSED_CLOCK_WAIT: Duration = Duration::from_secs(1);

@@ -7,6 +7,7 @@ use super::LONGEST;
 use crate::drain::unquote;
 
 pub(super) const TOO_LONG: &str = "longer than a year; for no limit, make the grace \"unbounded\"";
+pub(super) const REVERSED: &str = "the shorter time comes first; write it as 5s..20s";
 const EXPECTED: &str = "not a duration; write it as 30, 30s, 1.5m, 500ms or 1m30s";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,48 +39,29 @@ pub(super) fn parse_bounded(text: &str) -> Result<Option<Duration>, &'static str
 
 /// Returns `None` for an empty value, which means unset.
 pub(super) fn parse(text: &str) -> Result<Option<Span>, &'static str> {
-    let text = unquote(text).to_lowercase();
-    let text = text.strip_prefix('+').filter(|rest| !rest.is_empty()).unwrap_or(&text);
-    match text {
+    let mut text = unquote(text).to_lowercase();
+    match text.as_str() {
         "" => return Ok(None),
-        "unbounded" | "unlimited" | "infinite" | "infinity" | "inf" => {
-            return Ok(Some(Span::Unbounded));
-        }
-        _ if text.starts_with(['-', '\u{2212}']) => return Err("a duration cannot be negative"),
-        _ if text.contains(',') => return Err("a comma is ambiguous; write 1.5 or 1500"),
+        "unbounded" => return Ok(Some(Span::Unbounded)),
+        negative if negative.starts_with('-') => return Err("a duration cannot be negative"),
+        bare if bare.chars().all(is_number) => text.push('s'),
         _ => {}
     }
-    let words: Vec<&str> = text.split_whitespace().collect();
-    // humantime would read "1 5s" as fifteen seconds.
-    if words.windows(2).any(|pair| pair[0].ends_with(is_number) && pair[1].starts_with(is_number)) {
+    // humantime reads "1 5s" as fifteen seconds, and panics on a sum that just overflows.
+    let mut gaps = text.split(is_number).filter(|gap| !gap.is_empty());
+    if gaps.any(|gap| gap.trim().is_empty()) {
         return Err(EXPECTED);
     }
-    let zero = if text.starts_with('.') { "0" } else { "" };
-    let unit = if text.chars().all(is_number) { "s" } else { "" };
-    let text = format!("{zero}{}{unit}", words.join(" "))
-        .replace("millisecond", "msec")
-        .replace("msecs", "msec");
-    // This is checked first, so that no sum in the parser comes near overflowing.
-    if text
-        .split(|c: char| !c.is_ascii_digit())
-        .any(|digits| digits.trim_start_matches('0').len() > 17)
-    {
-        return Err(TOO_LONG);
+    if text.matches(|c: char| c.is_ascii_digit()).count() > 16 {
+        return Err("too many digits; use a larger unit");
     }
     match humantime::parse_duration(&text) {
         Ok(duration) if duration <= LONGEST => Ok(Some(Span::Bounded(duration))),
-        Err(humantime::DurationError::NumberOverflow) if text.contains('.') => {
-            Err("too long or too finely divided; use a whole number of a smaller unit")
-        }
-        Ok(_) | Err(humantime::DurationError::NumberOverflow) => Err(TOO_LONG),
+        Ok(_) => Err(TOO_LONG),
+        Err(humantime::DurationError::NumberOverflow) => Err("too long, or too finely divided"),
         Err(_) => Err(EXPECTED),
     }
 }
-
-const ONE_ENDED: &str = "a range needs both of its ends; write it as 5s..20s";
-pub(super) const REVERSED: &str = "the shorter time comes first; write it as 5s..20s";
-/// Where one separator starts with another, the longer comes first.
-const SEPARATORS: [&str; 8] = ["...", "..=", "..", "\u{2026}", "to", "-", "\u{2013}", "\u{2014}"];
 
 /// The delay lasts for `min`, and then goes on while requests arrive, up to `max`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,21 +79,22 @@ impl Delay {
 
     /// Returns `None` for an empty value, which means unset.
     pub(super) fn parse(text: &str) -> Result<Option<Self>, &'static str> {
-        let text = unquote(text).to_lowercase();
-        // A dash with nothing before it is a minus sign.
-        let ends = SEPARATORS.iter().find_map(|&separator| {
-            text.split_once(separator).filter(|(min, _)| separator != "-" || !min.is_empty())
-        });
-        let Some((min, max)) = ends else {
-            return Ok(parse_bounded(&text)?.map(Self::exact));
+        let Some((min, max)) = text.split_once("..") else {
+            let time = parse_bounded(text).map_err(|problem| match problem {
+                EXPECTED => "not a duration or a range; write it as 10s, 500ms or 5s..20s",
+                other => other,
+            })?;
+            return Ok(time.map(Self::exact));
         };
-        let (min, max) = (unquote(min), unquote(max));
-        // In "1-2m", the one unit belongs to both numbers.
-        let unit = max.trim_start_matches(is_number);
-        let shares_unit = min.ends_with(is_number) && !unit.contains(char::is_numeric);
-        let max = parse_bounded(max)?.ok_or(ONE_ENDED)?;
-        let min = format!("{min}{}", if shares_unit { unit } else { "" });
-        let min = parse_bounded(&min)?.ok_or(ONE_ENDED)?;
+        let is_bare = |end: &str| unquote(end).chars().all(is_number);
+        let has_one_unit = is_bare(min) && !is_bare(&max.replace(['s', 'S'], ""));
+        let (Some(min), Some(max)) = (parse_bounded(min)?, parse_bounded(max)?) else {
+            return Err("a range needs both of its ends; write it as 5s..20s");
+        };
+        // "1..2m" could start at a second or at a minute.
+        if has_one_unit && !min.is_zero() {
+            return Err("give each end its unit; write it as 1m..2m");
+        }
         if min > max { Err(REVERSED) } else { Ok(Some(Self { min, max })) }
     }
 

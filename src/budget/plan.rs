@@ -9,6 +9,13 @@ use super::settings::{Budget, DELAY_VARIABLE, GRACE_VARIABLE, Origin};
 use super::{DEFAULT_GRACE, LONGEST, MIN_GRACE, MIN_SHARE, PROPER_GRACE, SetupError};
 use crate::drain::Schedule;
 
+/// Whose stop it is. Only that of a process is bound by a platform and set by variables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Process,
+    Embedded,
+}
+
 /// A budget with every time known and checked.
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
@@ -19,10 +26,13 @@ pub(crate) struct Plan {
     pub(super) checkpoint: Duration,
     pub(crate) cleanup: Duration,
     pub(super) margin: Duration,
+    untracked: Option<Duration>,
     pub(crate) platform: Option<Platform>,
     grace_origin: Option<Origin>,
     /// This is `None` if nobody set the delay.
     pub(crate) delay_origin: Option<Origin>,
+    /// Whether the longest delay is all that the grace has room for.
+    pub(crate) delay_is_capped: bool,
     /// Says why the grace is too short for a proper stop, if it is.
     pub(crate) shortfall: Option<String>,
 }
@@ -43,7 +53,8 @@ impl Plan {
         let planned = Some(grace.max(MIN_GRACE));
         let both_are_variables =
             budget.grace.is_some() && matches!(budget.delay, Some((_, Origin::Variable)));
-        let defaults = Budget { grace: budget.grace, platform: budget.platform, ..Budget::new() };
+        let Budget { grace: setting, platform, untracked, .. } = *budget;
+        let defaults = Budget { grace: setting, platform, untracked, ..Budget::new() };
         let (plan, problem) = match Self::divide(budget, planned) {
             Ok(plan) if grace >= PROPER_GRACE => return Ok(plan),
             Ok(plan) => (plan, "a proper stop"),
@@ -89,9 +100,14 @@ impl Plan {
             (None, Some(platform)) if platform.removes_traffic_first => Delay::NONE,
             (None, _) => Delay::exact((scale / 6).min(room / 2)),
         };
-        if delay.max >= room {
+        if delay.min >= room {
             return Err(too_long(budget.delay_name(), delay.as_written(), room));
         }
+        // The long end of a range is only a limit, so it gives way to the closing and some work.
+        let spare = (room - delay.min).saturating_sub(budget.closing.unwrap_or_default());
+        let longest = delay.min + (spare - (spare / 2).min(Schedule::DEFAULT_CLOSING * 2));
+        let delay_is_capped = delay.max > longest || (budget.delay.is_none() && grace.is_some());
+        delay.max = delay.max.min(longest);
         let left = room - delay.max;
         let closing = budget.closing.unwrap_or(Schedule::DEFAULT_CLOSING.min(left / 2));
         if closing >= left {
@@ -109,11 +125,20 @@ impl Plan {
             checkpoint,
             cleanup,
             margin,
+            untracked: budget.untracked,
             platform: budget.platform,
             grace_origin: budget.grace.map(|(_, origin)| origin),
             delay_origin: budget.delay.map(|(_, origin)| origin),
+            delay_is_capped,
             shortfall: None,
         })
+    }
+
+    /// How long to wait for plain tasks that show no progress. Those of a host program may be
+    /// anybody's, and do not end with this stop.
+    pub(crate) fn patience(&self, scope: Scope) -> Duration {
+        let share = self.grace.map_or(DEFAULT_GRACE, |grace| grace.min(DEFAULT_GRACE)) / 6;
+        self.untracked.unwrap_or(if scope == Scope::Process { share } else { Duration::ZERO })
     }
 
     pub(crate) fn without_delay(&self) -> Self {
@@ -157,6 +182,7 @@ fn check_each(budget: &Budget, grace: Option<Duration>) -> Result<(), SetupError
         ("checkpoint", budget.checkpoint),
         ("cleanup", budget.cleanup),
         ("margin", budget.margin),
+        ("untracked", budget.untracked),
     ];
     match times.into_iter().find(|&(_, time)| time > Some(LONGEST)) {
         Some((name, Some(time))) => Err(SetupError::setting(name, &format!("{time:?}"), TOO_LONG)),
@@ -227,7 +253,7 @@ mod tests {
     fn each_platform_gives_its_grace_and_delay_even_where_markers_overlap() {
         for (environment, name, grace, delay) in [
             ("KUBERNETES_SERVICE_HOST /.dockerenv", "Kubernetes", "30s", "5s to 15s"),
-            ("KUBERNETES_SERVICE_HOST K_SERVICE", "Knative", "300s", "0s to 150s"),
+            ("KUBERNETES_SERVICE_HOST K_SERVICE", "Knative", "270s", "0s to 135s"),
             ("KUBERNETES_SERVICE_HOST RENDER", "Render", "30s", "0s to 15s"),
             ("DYNO", "Heroku", "30s", "5s to 15s"),
             ("DYNO /.dockerenv", "Dokku", "30s", "5s to 15s"),
@@ -297,6 +323,27 @@ mod tests {
             assert!(line.starts_with("DRAIN_DELAY=") && line.contains("under 8s"), "{line}");
         }
         assert!(plan(Budget::new(), "DRAIN_GRACE=10 DRAIN_DELAY=7.999").is_ok());
+    }
+
+    #[test]
+    fn a_process_waits_for_plain_tasks_for_a_share_of_its_grace() {
+        for (environment, seconds) in [("DRAIN_GRACE=12", 2), ("", 5), ("DRAIN_GRACE=unbounded", 5)]
+        {
+            let patience = plan(Budget::new(), environment).unwrap().patience(Scope::Process);
+            assert_eq!(patience, Duration::from_secs(seconds), "{environment}");
+        }
+    }
+
+    #[test]
+    fn a_range_that_ends_too_late_for_the_grace_keeps_its_start() {
+        for environment in [
+            "DRAIN_DELAY=20s..25s",
+            "DRAIN_DELAY=20s..25s DRAIN_GRACE=30",
+            "DRAIN_DELAY=20s..25s KUBERNETES_SERVICE_HOST",
+        ] {
+            let line = line(Budget::new(), environment);
+            assert!(line.ends_with("delay 20s to 22s (from DRAIN_DELAY)"), "{line}");
+        }
     }
 
     #[test]

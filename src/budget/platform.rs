@@ -66,10 +66,14 @@ const RAILWAY: Platform = Platform {
 const DOKKU: Platform = Platform::new("Dokku", 30, Some("stop-timeout-seconds"));
 const HEROKU: Platform = Platform::new("Heroku", 30, None);
 const FLY: Platform = Platform::new("Fly", 5, Some("kill_timeout")).sending_sigint();
-const NOMAD: Platform = Platform::new("Nomad", 5, Some("kill_timeout")).sending_sigint();
+const NOMAD: Platform =
+    Platform::new("Nomad", 5, Some("kill_timeout, which its max_kill_timeout caps"))
+        .sending_sigint();
 const ECS: Platform = Platform::new("ECS", 30, Some("stopTimeout")).removing_traffic_first();
+/// Its own `preStop` hook takes at least 30 s of the 300, before the signal is sent.
 const KNATIVE: Platform =
-    Platform::new("Knative", 300, Some("timeoutSeconds")).removing_traffic_first();
+    Platform::new("Knative", 270, Some("timeoutSeconds, which must be 30s longer"))
+        .removing_traffic_first();
 const KUBERNETES: Platform = Platform::new("Kubernetes", 30, Some("terminationGracePeriodSeconds"));
 const CLOUD_RUN: Platform = Platform::new("Cloud Run", 10, None).removing_traffic_first();
 const CLOUD_FOUNDRY: Platform =

@@ -12,6 +12,9 @@ use crate::os::environment::{Environment, Process};
 pub(crate) const GRACE_VARIABLE: &str = "DRAIN_GRACE";
 pub(crate) const DELAY_VARIABLE: &str = "DRAIN_DELAY";
 
+const UNKNOWN_KEY: &str =
+    "no such time; there are grace, delay, closing, checkpoint, cleanup, margin and untracked";
+
 /// Who set a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
@@ -50,6 +53,7 @@ pub struct Budget {
     pub(super) checkpoint: Option<Duration>,
     pub(super) cleanup: Option<Duration>,
     pub(super) margin: Option<Duration>,
+    pub(super) untracked: Option<Duration>,
     pub(super) platform: Option<Platform>,
 }
 
@@ -79,7 +83,8 @@ impl Budget {
     }
 
     /// Sets a delay that follows traffic. It lasts for `min`, and then goes on until no request
-    /// has arrived for 2 s, but never beyond `max`. Probes and exempt requests are not traffic.
+    /// has arrived for ten of their mean gaps, and at least 2 s. It ends by `max`, or sooner if the
+    /// grace has no room for that. Probes and exempt requests are not traffic.
     ///
     /// In text and in `DRAIN_DELAY`, write it as `5s..20s`.
     pub fn delay_between(self, min: Duration, max: Duration) -> Self {
@@ -108,6 +113,15 @@ impl Budget {
     /// between 250 ms and 1 s.
     pub fn margin(self, margin: Duration) -> Self {
         Self { margin: Some(margin), ..self }
+    }
+
+    /// Sets how long to wait for the tasks of a plain `tokio::spawn` while no request comes and no
+    /// task ends. Zero turns off both the wait and the [count](crate::Report::untracked).
+    ///
+    /// The default is a sixth of the grace, and at most 5 s. It is zero for a `Shutdown` that does
+    /// not [catch the signals](crate::Shutdown::with_signals), whose runtime is some other code's.
+    pub fn untracked(self, untracked: Duration) -> Self {
+        Self { untracked: Some(untracked), ..self }
     }
 
     /// Lets `DRAIN_GRACE` and `DRAIN_DELAY` override this budget, and the platform fill in what
@@ -149,11 +163,8 @@ impl Budget {
             "checkpoint" => self.checkpoint = time()?.or(self.checkpoint),
             "cleanup" => self.cleanup = time()?.or(self.cleanup),
             "margin" => self.margin = time()?.or(self.margin),
-            _ => {
-                return Err(
-                    "no such time; there are grace, delay, closing, checkpoint, cleanup and margin",
-                );
-            }
+            "untracked" => self.untracked = time()?.or(self.untracked),
+            _ => return Err(UNKNOWN_KEY),
         }
         Ok(())
     }
@@ -161,7 +172,8 @@ impl Budget {
     pub(super) fn from_entries<'a>(
         entries: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, SetupError> {
-        let (mut budget, mut seen) = (Self::new(), Vec::new());
+        let mut budget = Self::new();
+        let mut seen = Vec::new();
         for (key, value) in entries {
             let key = unquote(key).to_lowercase();
             if seen.contains(&key) {

@@ -6,7 +6,6 @@ use tokio::time::{Instant, sleep_until};
 
 use super::parse::Delay;
 use super::plan::Plan;
-use super::{FIRST_LOOK, QUIET, TRAFFIC_TICK};
 use crate::drain::Schedule;
 
 /// The deadlines of one stop. A deadline of `None` never comes.
@@ -118,6 +117,62 @@ pub(crate) fn earlier(moment: Instant, by: Duration) -> Instant {
     moment.checked_sub(by).unwrap_or(moment)
 }
 
+/// After this long without a request, the load balancer is taken to have stopped sending.
+const QUIET: Duration = Duration::from_secs(2);
+/// Sparse traffic needs a longer quiet. One random gap in 22,000 is this many times their mean.
+const QUIET_GAPS: u32 = 10;
+/// One random gap in twenty is this many times their mean, so a shorter quiet is no sign of an end.
+const ORDINARY_GAPS: u32 = 3;
+/// A delay that follows traffic watches for this long before it concludes that there is none.
+const FIRST_LOOK: Duration = Duration::from_millis(500);
+/// Requests are counted this often during the delay, so that each look has several samples.
+const TICK: Duration = Duration::from_millis(100);
+
+/// How things stood when the delay ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Traffic {
+    Stopped,
+    StillArriving,
+}
+
+/// Waits out a `delay` that began at `start`. `arrived` counts the requests since then.
+pub(crate) async fn wait_out(start: Instant, delay: Delay, arrived: impl Fn() -> usize) -> Traffic {
+    let (earliest, latest) = (start + delay.min, start + delay.max);
+    let mut seen = 0;
+    let mut last_arrival = None;
+    let mut mean_gap = Duration::ZERO;
+    let mut quiet_needed = FIRST_LOOK;
+    let mut now = Instant::now();
+    while now < latest {
+        if now >= earliest && quiet_needed.is_zero() {
+            return Traffic::Stopped;
+        }
+        let due = (now + TICK).min(if now < earliest { earliest } else { latest });
+        sleep_until(due).await;
+        // Only the planned length of a tick counts as quiet, however long it really took.
+        quiet_needed = quiet_needed.saturating_sub(due - now);
+        now = Instant::now();
+        if now > due + TICK {
+            // The process was not running, so requests may be waiting in its sockets.
+            quiet_needed = quiet_needed.max(FIRST_LOOK);
+        }
+        let count = arrived();
+        if count > seen {
+            seen = count;
+            last_arrival = Some(now);
+            mean_gap = (now - start) / u32::try_from(count).unwrap_or(u32::MAX);
+            quiet_needed = QUIET.max(mean_gap * QUIET_GAPS);
+        }
+    }
+    // A request early in a short delay says nothing about its end, and one alone has no gaps.
+    let ordinary_gap = if seen > 1 { mean_gap * ORDINARY_GAPS } else { Duration::ZERO };
+    let recent = QUIET.min(delay.max / 4).max(ordinary_gap);
+    match last_arrival {
+        Some(at) if now - at < recent => Traffic::StillArriving,
+        _ => Traffic::Stopped,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -169,43 +224,5 @@ mod tests {
             prop_assert!(!is_roomy || margin.is_some() || plan.margin >= MIN_SHARE);
             prop_assert_eq!(Timeline::new(&plan, start, Duration::ZERO, 1).delay, plan.delay);
         }
-    }
-}
-
-/// How things stood when the delay ended.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Traffic {
-    Stopped,
-    StillArriving,
-}
-
-/// Waits out a `delay` that began at `start`. `arrived` counts the requests since then.
-pub(crate) async fn wait_out(start: Instant, delay: Delay, arrived: impl Fn() -> usize) -> Traffic {
-    let (earliest, latest) = (start + delay.min, start + delay.max);
-    let (mut seen, mut last_arrival, mut quiet_needed) = (0, None, FIRST_LOOK);
-    let mut now = Instant::now();
-    while now < latest {
-        if now >= earliest && quiet_needed.is_zero() {
-            return Traffic::Stopped;
-        }
-        let due = (now + TRAFFIC_TICK).min(if now < earliest { earliest } else { latest });
-        sleep_until(due).await;
-        // Only the planned length of a tick counts as quiet, however long it really took.
-        quiet_needed = quiet_needed.saturating_sub(due - now);
-        now = Instant::now();
-        if now > due + TRAFFIC_TICK {
-            // The process was not running, so requests may be waiting in its sockets.
-            quiet_needed = quiet_needed.max(FIRST_LOOK);
-        }
-        let count = arrived();
-        if count != seen {
-            (seen, last_arrival, quiet_needed) = (count, Some(now), QUIET);
-        }
-    }
-    // A request early in a short delay says nothing about its end.
-    let recent: Duration = QUIET.min(delay.max / 4);
-    match last_arrival {
-        Some(at) if now - at < recent => Traffic::StillArriving,
-        _ => Traffic::Stopped,
     }
 }

@@ -13,6 +13,7 @@ use crate::sync::Arc;
 /// One piece of work in flight. The drain is not drained while a guard exists.
 ///
 /// Dropping a guard is the only way to release it, so a cancelled future or a panic leaks nothing.
+/// A panic that drops one during a stop makes that stop unclean.
 /// A clone counts as one more piece of work, and cloning never fails.
 ///
 /// ```
@@ -81,7 +82,9 @@ impl Guard {
     /// Counts a refused request that a fallback serves. It holds up the exit, but not `drained()`.
     pub(super) fn route(mut state: &Arc<State>) -> Self {
         // A child's fallback goes on serving after the child's cut, so it answers to an ancestor.
-        while let (true, Some(parent)) = (state.status().is_cut(), state.parent()) {
+        while state.status().is_cut()
+            && let Some(parent) = state.parent()
+        {
             state = parent;
         }
         state.link(LinkKind::Routed);
@@ -178,13 +181,18 @@ impl Guard {
     #[inline(never)]
     fn record_end(&mut self) {
         if !self.name.is_set() && !self.status().is_stopping() {
-            return self.shard.owner.waiters().deregister(&mut self.waiter);
+            self.shard.owner.waiters().deregister(&mut self.waiter);
+            return;
         }
         let is_routed = self.shard.is_detached();
-        self.record_as(|state, name| match name {
-            name if state.status().is_cut() => state.record_cut(name),
-            _ if is_routed => {}
-            _ => state.record(Event::Finished),
+        self.record_as(|state, name| {
+            if state.status().is_cut() {
+                state.record_cut(name);
+            } else if std::thread::panicking() {
+                state.record_panic(name);
+            } else if !is_routed {
+                state.record(Event::Finished);
+            }
         });
     }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -18,8 +19,7 @@ const MAX_REQUEST_NAMES: usize = 1000;
 
 /// What sort of work something is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum WorkKind {
     /// A request, or a bare [`Guard`](crate::Guard).
@@ -69,44 +69,95 @@ pub(crate) enum Event {
     TooLate,
 }
 
+/// How often each event has happened.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub(crate) struct Counts {
+    pub(crate) finished: usize,
+    pub(crate) refused: usize,
+    pub(crate) dismissed: usize,
+    pub(crate) handed_back: usize,
+    pub(crate) failed: usize,
+    pub(crate) buried: usize,
+    pub(crate) too_late: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Counters([AtomicUsize; Event::TooLate as usize + 1]);
+
+impl Counters {
+    pub(super) fn record(&self, event: Event) {
+        self.0[event as usize].fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn count(&self, event: Event) -> usize {
+        self.0[event as usize].load(SeqCst)
+    }
+
+    fn add_to(&self, counts: &mut Counts) {
+        counts.finished += self.count(Event::Finished);
+        counts.refused += self.count(Event::Refused);
+        counts.dismissed += self.count(Event::Dismissed);
+        counts.handed_back += self.count(Event::HandedBack);
+        counts.failed += self.count(Event::Failed);
+        counts.buried += self.count(Event::Buried);
+        counts.too_late += self.count(Event::TooLate);
+    }
+}
+
+/// How much work there is of each name.
+#[derive(Default)]
+pub(super) struct Names(Mutex<BTreeMap<Name, usize>>);
+
+impl Names {
+    pub(super) fn record(&self, name: &Name) {
+        let mut names = self.0.lock();
+        let is_full = name.0 == WorkKind::Request && names.len() >= MAX_REQUEST_NAMES;
+        let name = if is_full && !names.contains_key(name) { OTHERS } else { name.clone() };
+        *names.entry(name).or_default() += 1;
+    }
+
+    fn has(&self, kind: WorkKind) -> bool {
+        self.0.lock().keys().any(|name| name.0 == kind)
+    }
+
+    fn add_to(&self, sums: &mut BTreeMap<Name, usize>) {
+        for (name, count) in self.0.lock().iter() {
+            *sums.entry(name.clone()).or_default() += count;
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
-    events: [AtomicUsize; Event::TooLate as usize + 1],
+    pub(super) in_stop: Counters,
+    /// The events that are rare enough to be counted while serving too.
+    pub(super) ever: Counters,
     running: Mutex<Slab<Name>>,
-    cut: Mutex<BTreeMap<Name, usize>>,
+    pub(super) cut: Names,
     /// Losses that may be the same as a request in `cut`.
-    suspected: Mutex<BTreeMap<Name, usize>>,
+    pub(super) suspected: Names,
     /// Streams with no mark that the stop had to wait for, and then ended or cut.
-    unmarked: Mutex<BTreeMap<Name, usize>>,
+    pub(super) unmarked: Names,
+    /// What would have saved the jobs in `cut`, if it is not a longer grace.
+    pub(super) remedy: OnceLock<String>,
     failures: Mutex<Vec<(String, String)>>,
 }
 
 /// The ledgers of one or more drains, added up.
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
-    pub(crate) finished: usize,
-    pub(crate) refused: usize,
-    pub(crate) too_late: usize,
-    pub(crate) dismissed: usize,
-    pub(crate) handed_back: usize,
-    pub(crate) failed: usize,
-    pub(crate) buried: usize,
-    pub(crate) unmarked: BTreeMap<Name, usize>,
+    pub(crate) in_stop: Counts,
+    pub(crate) ever: Counts,
     pub(crate) running: BTreeMap<Name, usize>,
     pub(crate) cut: BTreeMap<Name, usize>,
+    pub(crate) unmarked: BTreeMap<Name, usize>,
+    pub(crate) remedy: Option<String>,
     /// What failed, and why.
     pub(crate) failures: Vec<(String, String)>,
 }
 
 impl Ledger {
-    pub(super) fn record(&self, event: Event) {
-        self.events[event as usize].fetch_add(1, SeqCst);
-    }
-
-    pub(super) fn count(&self, event: Event) -> usize {
-        self.events[event as usize].load(SeqCst)
-    }
-
     pub(super) fn enter_name(&self, name: Name) -> Key {
         Key::at(self.running.lock().insert(name))
     }
@@ -114,24 +165,6 @@ impl Ledger {
     pub(super) fn remove_name(&self, key: &mut Key) -> Option<Name> {
         let index = key.take()?;
         wait::remove(&mut self.running.lock(), index)
-    }
-
-    pub(super) fn record_cut(&self, name: &Name) {
-        let mut cut = self.cut.lock();
-        let is_full = name.0 == WorkKind::Request && cut.len() >= MAX_REQUEST_NAMES;
-        let name = if is_full && !cut.contains_key(name) { OTHERS } else { name.clone() };
-        *cut.entry(name).or_default() += 1;
-    }
-
-    pub(super) fn record_unmarked(&self, name: &Name) {
-        let mut unmarked = self.unmarked.lock();
-        if unmarked.len() < MAX_REQUEST_NAMES || unmarked.contains_key(name) {
-            *unmarked.entry(name.clone()).or_default() += 1;
-        }
-    }
-
-    pub(super) fn record_suspected(&self, name: &Name) {
-        *self.suspected.lock().entry(name.clone()).or_default() += 1;
     }
 
     pub(super) fn record_failure(&self, what: &str, why: &str) {
@@ -151,22 +184,14 @@ impl Ledger {
     }
 
     pub(super) fn tally_ended(&self, tally: &mut Tally) {
-        let cut = self.cut.lock();
-        let suspected = self.suspected.lock();
-        let is_explained = cut.keys().any(|(kind, _)| *kind == WorkKind::Request);
-        for (name, count) in cut.iter().chain(suspected.iter().filter(|_| !is_explained)) {
-            *tally.cut.entry(name.clone()).or_default() += count;
+        self.in_stop.add_to(&mut tally.in_stop);
+        self.ever.add_to(&mut tally.ever);
+        if !self.cut.has(WorkKind::Request) {
+            self.suspected.add_to(&mut tally.cut);
         }
-        tally.finished += self.count(Event::Finished);
-        tally.refused += self.count(Event::Refused);
-        tally.too_late += self.count(Event::TooLate);
-        tally.dismissed += self.count(Event::Dismissed);
-        tally.handed_back += self.count(Event::HandedBack);
-        tally.failed += self.count(Event::Failed);
-        tally.buried += self.count(Event::Buried);
-        for (name, count) in self.unmarked.lock().iter() {
-            *tally.unmarked.entry(name.clone()).or_default() += count;
-        }
+        self.cut.add_to(&mut tally.cut);
+        self.unmarked.add_to(&mut tally.unmarked);
+        tally.remedy = tally.remedy.take().or_else(|| self.remedy.get().cloned());
         tally.failures.extend(self.failures.lock().iter().cloned());
     }
 }

@@ -1,6 +1,10 @@
 //! Counts of what a stop has to know about, but is not work that holds up the hooks.
 
+use std::pin::Pin;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::task::{Context, Poll};
+
+use pin_project_lite::pin_project;
 
 use super::state::State;
 use crate::sync::{Arc, AtomicUsize};
@@ -20,6 +24,8 @@ pub(crate) enum LinkKind {
     Resident,
     /// A task that this crate spawned, other than that of a connection.
     Task,
+    /// A stock server that has not yet been told to shut down.
+    Untold,
     /// A stream that waits to be dismissed.
     Stream,
 }
@@ -67,15 +73,35 @@ impl Drop for Link {
     }
 }
 
-/// Spawns a task of the crate's own, which a stop then tells from the tasks of a plain `tokio::spawn`.
+pin_project! {
+    /// The future of one of the crate's own tasks, which a stop tells from a plain `tokio::spawn`.
+    pub(crate) struct Own<F> {
+        // An `async` block would need room for the future twice.
+        #[pin]
+        future: F,
+        link: Link,
+    }
+}
+
+impl<F> Own<F> {
+    pub(crate) fn new(state: &Arc<State>, future: F) -> Self {
+        Self { future, link: Link::new(state, LinkKind::Task) }
+    }
+}
+
+impl<F: Future> Future for Own<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.project().future.poll(cx)
+    }
+}
+
+/// Spawns a task of the crate's [own](Own).
 #[cfg(feature = "rt")]
 pub(crate) fn spawn<F>(state: &Arc<State>, future: F) -> tokio::task::JoinHandle<F::Output>
 where
     F: Future<Output: Send + 'static> + Send + 'static,
 {
-    let link = Link::new(state, LinkKind::Task);
-    tokio::spawn(async move {
-        let _link = link;
-        future.await
-    })
+    tokio::spawn(Own::new(state, future))
 }

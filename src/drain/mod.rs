@@ -13,6 +13,8 @@ mod readiness;
 mod state;
 mod status;
 mod text;
+#[cfg(feature = "tokio-util")]
+mod token;
 mod tracked;
 mod wait;
 
@@ -23,10 +25,10 @@ pub use self::guard::{Cut, Draining, Guard};
 pub use self::handle::Drain;
 pub(crate) use self::handle::Gate;
 pub use self::ledger::WorkKind;
-pub(crate) use self::ledger::{Event, Name, Tally};
+pub(crate) use self::ledger::{Counts, Event, Name, Tally};
 #[cfg(feature = "rt")]
 pub(crate) use self::links::spawn;
-pub(crate) use self::links::{Link, LinkKind};
+pub(crate) use self::links::{Link, LinkKind, Own};
 #[cfg(feature = "rt")]
 pub use self::readiness::Maintenance;
 pub(crate) use self::readiness::Unready;
@@ -34,7 +36,9 @@ pub use self::readiness::{NotReady, ReadinessHold};
 pub(crate) use self::state::{Hold, State};
 pub use self::status::Phase;
 pub(crate) use self::status::{Schedule, Status};
-pub(crate) use self::text::{describe_error, describe_panic, error_chain, printable, unquote};
+pub(crate) use self::text::{
+    MAX_NAME, describe_error, describe_panic, error_chain, printable, unquote,
+};
 pub use self::tracked::Tracked;
 pub use self::wait::Wait;
 pub(crate) use self::wait::{Until, Watcher};

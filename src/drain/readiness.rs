@@ -6,11 +6,12 @@ use slab::Slab;
 
 use super::handle::Drain;
 use super::state::State;
+use super::status::Status;
 use super::text::printable;
 use super::wait::{self, Key};
 use crate::sync::{Arc, Mutex};
 
-/// A probe's answer lists at most this many reasons from each drain.
+/// A `NotReady` lists at most this many reasons from each drain.
 const REASONS_SHOWN: usize = 8;
 
 /// Why a drain is not ready. Its `Display` gives the reasons.
@@ -78,7 +79,9 @@ impl Reasons {
     }
 
     pub(super) fn remove(&self, key: &mut Key) {
-        key.take().map(|index| wait::remove(&mut self.0.lock(), index));
+        if let Some(index) = key.take() {
+            wait::remove(&mut self.0.lock(), index);
+        }
     }
 
     pub(super) fn list(&self) -> Vec<Reason> {
@@ -122,6 +125,7 @@ impl Drain {
     ///
     /// While readiness is [held back](Self::hold_readiness), and for good once a stop has begun.
     pub fn readiness(&self) -> Result<(), NotReady> {
+        self.state().flag(Status::PROBED);
         self.state().readiness()
     }
 }
@@ -148,8 +152,8 @@ impl fmt::Debug for ReadinessHold {
 /// A count that falls to zero while serving raises no event, because that would cost every request.
 const IDLE_CHECK: Duration = Duration::from_millis(10);
 
-#[cfg(feature = "rt")]
 /// Keeps a drain out of rotation until it is dropped. Returned by [`Drain::maintenance`].
+#[cfg(feature = "rt")]
 #[must_use = "maintenance ends when this is dropped"]
 pub struct Maintenance {
     drain: Drain,

@@ -12,6 +12,7 @@ use super::ledger::{Event, Ledger, Name, Tally, UNNAMED};
 use super::links::{LinkKind, Links};
 use super::readiness::{NotReady, Reason, Reasons};
 use super::status::{AtomicStatus, Instant, Phase, Schedule, Status};
+use super::text::{MAX_NAME, printable};
 use super::wait::{Key, Waiters};
 use crate::sync::{Arc, Mutex, Weak};
 
@@ -22,25 +23,19 @@ pub(crate) struct State {
     status: AtomicStatus,
     /// This is set before the state is shared.
     counter: OnceLock<Counter<Self>>,
-    family: Family,
-    events: Events,
-    ledger: Ledger,
-    links: Links,
-    reasons: Reasons,
-    times: Mutex<Times>,
-}
-
-struct Family {
-    parent: Option<Arc<State>>,
+    parent: Option<Arc<Self>>,
     /// A map by address, because a map gives its memory back as children go.
-    children: Mutex<BTreeMap<usize, Weak<State>>>,
-}
-
-struct Events {
+    children: Mutex<BTreeMap<usize, Weak<Self>>>,
     /// Woken when the status changes. Connections and work wait here.
     waiters: Waiters,
     /// Also woken when readiness changes, or a count of links falls to zero.
     observers: Waiters,
+    #[cfg(feature = "tokio-util")]
+    pub(super) tokens: super::token::Tokens,
+    ledger: Ledger,
+    links: Links,
+    reasons: Reasons,
+    times: Mutex<Times>,
 }
 
 #[derive(Default)]
@@ -56,8 +51,12 @@ impl State {
         let state = Arc::new(Self {
             status: AtomicStatus::default(),
             counter: OnceLock::new(),
-            family: Family { parent: parent.cloned(), children: Mutex::default() },
-            events: Events { waiters: Waiters::new(lanes), observers: Waiters::new(1) },
+            parent: parent.cloned(),
+            children: Mutex::default(),
+            waiters: Waiters::new(lanes),
+            observers: Waiters::new(1),
+            #[cfg(feature = "tokio-util")]
+            tokens: Default::default(),
             ledger: Ledger::default(),
             links: Links::default(),
             reasons: Reasons::default(),
@@ -68,7 +67,7 @@ impl State {
         if let Some(parent) = parent {
             state.flag(Status::SUPERVISED);
             // It joins before it reads, so a parent that changes in between is seen either way.
-            parent.family.children.lock().insert(state.address(), Arc::downgrade(&state));
+            parent.children.lock().insert(state.address(), Arc::downgrade(&state));
             state.raise(parent.status().inherited());
             if parent.status().is_paused() {
                 state.readiness_changed();
@@ -94,7 +93,9 @@ impl State {
         for child in self.children() {
             child.raise(bits);
         }
-        if let (true, Some(counter)) = (bits.reached(Phase::Draining), self.counter()) {
+        if bits.reached(Phase::Draining)
+            && let Some(counter) = self.counter()
+        {
             counter.release();
         }
         if changed {
@@ -127,26 +128,29 @@ impl State {
     pub(crate) fn is_idle(&self) -> bool {
         // Shards are read one by one, so work that takes a guard in one and drops its guard in
         // another could be missed. It cannot do that without being counted as acquired.
-        let (acquired, residents) = (self.count(Event::Acquired), self.linked(LinkKind::Resident));
+        let acquired = self.ledger.ever.count(Event::Acquired);
+        let residents = self.linked(LinkKind::Resident);
         let is_idle = self.in_flight() <= residents;
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         is_idle
-            && (acquired, residents)
-                == (self.count(Event::Acquired), self.linked(LinkKind::Resident))
+            && acquired == self.ledger.ever.count(Event::Acquired)
+            && residents == self.linked(LinkKind::Resident)
     }
 
     #[inline]
     pub(super) fn waiters(&self) -> &Waiters {
-        &self.events.waiters
+        &self.waiters
     }
 
     pub(super) fn observers(&self) -> &Waiters {
-        &self.events.observers
+        &self.observers
     }
 
     fn wake(&self) {
         self.observers().wake_all();
         self.waiters().wake_all();
+        #[cfg(feature = "tokio-util")]
+        self.tokens.cancel_reached(self.status());
     }
 }
 
@@ -165,11 +169,11 @@ impl Owner for State {
 impl State {
     /// This drain, then its parent, and so on.
     pub(super) fn lineage(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |state| state.family.parent.as_deref())
+        std::iter::successors(Some(self), |state| state.parent.as_deref())
     }
 
     pub(super) fn parent(&self) -> Option<&Arc<Self>> {
-        self.family.parent.as_ref()
+        self.parent.as_ref()
     }
 
     /// Whether the whole process is leaving its load balancer, and not just a part of it stopping.
@@ -187,7 +191,7 @@ impl State {
     }
 
     fn children(&self) -> Vec<Arc<Self>> {
-        self.family.children.lock().values().filter_map(Weak::upgrade).collect()
+        self.children.lock().values().filter_map(Weak::upgrade).collect()
     }
 
     fn address(&self) -> usize {
@@ -198,7 +202,7 @@ impl State {
 impl Drop for State {
     fn drop(&mut self) {
         if let Some(parent) = self.parent() {
-            parent.family.children.lock().remove(&self.address());
+            parent.children.lock().remove(&self.address());
         }
     }
 }
@@ -216,31 +220,48 @@ impl State {
     }
 
     pub(crate) fn record(&self, event: Event) {
-        match event {
-            Event::Acquired => self.lineage().for_each(|state| state.ledger.record(event)),
-            _ => self.ledgers().for_each(|ledger| ledger.record(event)),
+        // Ordinary requests bring the first two, and must not write to shared memory while serving.
+        if !matches!(event, Event::Arrived | Event::Finished) {
+            self.lineage().for_each(|state| state.ledger.ever.record(event));
         }
+        self.ledgers().for_each(|ledger| ledger.in_stop.record(event));
     }
 
     /// How often `event` has happened in this drain's stop.
     pub(crate) fn count(&self, event: Event) -> usize {
-        self.ledger.count(event)
+        self.ledger.in_stop.count(event)
     }
 
     pub(crate) fn record_cut(&self, name: Option<Name>) {
         let name = name.unwrap_or(UNNAMED);
-        self.ledgers().for_each(|ledger| ledger.record_cut(&name));
+        self.ledgers().for_each(|ledger| ledger.cut.record(&name));
     }
 
     /// Records a loss that a guard may record too. It is reported only if no request was cut.
     pub(crate) fn record_suspected(&self, name: &Name) {
-        self.ledgers().for_each(|ledger| ledger.record_suspected(name));
+        self.ledgers().for_each(|ledger| ledger.suspected.record(name));
     }
 
     /// Records a stream that the stop waited for until its last call, and that a mark would have
     /// ended at once. Its guard records whether it was dismissed or cut, under the same name.
     pub(crate) fn record_unmarked(&self, name: &Name) {
-        self.ledgers().for_each(|ledger| ledger.record_unmarked(name));
+        self.ledgers().for_each(|ledger| ledger.unmarked.record(name));
+    }
+
+    /// Has the verdict give this advice for the jobs that were cut, in place of a longer grace.
+    pub(crate) fn record_remedy(&self, remedy: &str) {
+        self.ledgers().for_each(|ledger| _ = ledger.remedy.set(remedy.to_owned()));
+    }
+
+    /// Makes the stops that are under way unclean.
+    pub(super) fn record_panic(&self, name: Option<Name>) {
+        let name = printable(&name.unwrap_or(UNNAMED).1, MAX_NAME);
+        self.ledgers().for_each(|ledger| ledger.record_failure(&name, "panicked"));
+    }
+
+    /// Makes this drain's stop unclean, and no ancestor's.
+    pub(crate) fn record_own_failure(&self, what: &str, why: &str) {
+        self.ledger.record_failure(what, why);
     }
 
     /// Makes the exit unclean, whenever it comes.

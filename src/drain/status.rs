@@ -6,8 +6,7 @@ use crate::sync::AtomicU32;
 
 /// How far a stop has come. Phases only move forward, and any may be skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Phase {
     /// No stop is under way.
@@ -65,6 +64,8 @@ impl Status {
     pub(crate) const WARNED: Self = Self(1 << 12);
     /// Streams with no mark are to be ended now, because the cut is about to come or a person waits.
     pub(crate) const LAST_CALL: Self = Self(1 << 13);
+    /// Something outside the crate has asked for this drain's readiness, as a load balancer does.
+    pub(crate) const PROBED: Self = Self(1 << 14);
     /// This drain or an ancestor is in maintenance. This is the only bit that is ever cleared.
     pub(super) const PAUSED: Self = Self(1 << 11);
 

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::error::Error;
 
+/// The names of work come from clients and from users.
+pub(crate) const MAX_NAME: usize = 160;
 const MAX_ERROR: usize = 400;
 
 /// Escapes what a terminal or a log parser would act on, and keeps about `limit` bytes.
@@ -46,9 +48,7 @@ pub(crate) fn describe_panic(payload: &(dyn Any + Send)) -> String {
     printable(message.unwrap_or("no message"), MAX_ERROR)
 }
 
-/// Strips what shells, editors and YAML leave around a value.
+/// Strips the space and the plain quotes that shells and YAML leave around a value.
 pub(crate) fn unquote(text: &str) -> &str {
-    text.trim_matches(|c: char| {
-        c.is_whitespace() || "\"'`\u{2018}\u{2019}\u{201c}\u{201d}\u{200b}\u{feff}".contains(c)
-    })
+    text.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'')
 }

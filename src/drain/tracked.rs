@@ -4,8 +4,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
-#[cfg(feature = "rt")]
-use tokio::task::JoinHandle;
 
 use super::guard::{Cut, Draining, Guard};
 use super::handle::Drain;
@@ -61,17 +59,18 @@ impl<F: Future> Future for Tracked<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let mut outcome = Err(Cut);
-        if let (Some(future), Some(guard)) =
-            (this.future.as_mut().as_pin_mut(), this.guard.as_mut())
-            && !guard.is_cut()
-        {
-            let Poll::Ready(output) = future.poll(cx) else {
-                guard.listen(cx);
-                return Poll::Pending;
-            };
-            outcome = Ok(output);
-        }
+        let (Some(future), Some(guard)) = (this.future.as_mut().as_pin_mut(), this.guard.as_mut())
+        else {
+            panic!("`Tracked` polled after its end");
+        };
+        let outcome = if guard.is_cut() {
+            Err(Cut)
+        } else if let Poll::Ready(output) = future.poll(cx) {
+            Ok(output)
+        } else {
+            guard.listen(cx);
+            return Poll::Pending;
+        };
         this.future.set(None);
         *this.guard = None;
         Poll::Ready(outcome)
@@ -109,12 +108,12 @@ impl Drain {
         &self,
         name: impl Into<Cow<'static, str>>,
         future: F,
-    ) -> Result<JoinHandle<Result<F::Output, Cut>>, Draining>
+    ) -> Result<tokio::task::JoinHandle<Result<F::Output, Cut>>, Draining>
     where
         F: Future + Send + 'static,
         F::Output: Send + 'static,
     {
-        Ok(tokio::spawn(self.track(name, future)?))
+        Ok(super::spawn(self.state(), self.track(name, future)?))
     }
 
     /// Runs `work` on tokio's blocking pool, counted until the closure returns, whatever becomes
@@ -131,7 +130,7 @@ impl Drain {
         &self,
         name: impl Into<Cow<'static, str>>,
         work: F,
-    ) -> Result<JoinHandle<T>, Draining>
+    ) -> Result<tokio::task::JoinHandle<T>, Draining>
     where
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,

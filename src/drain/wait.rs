@@ -162,7 +162,8 @@ impl Waiters {
         let Some((list, place)) = key.index().map(|index| self.locate(index)) else {
             let list = thread_number() & (self.0.len() - 1);
             let place = self.0[list].0.lock().insert(waker.clone());
-            return *key = Key::at(place * self.0.len() + list);
+            *key = Key::at(place * self.0.len() + list);
+            return;
         };
         let mut slab = list.0.lock();
         let stale = slab.get_mut(place).filter(|known| !known.will_wake(waker));

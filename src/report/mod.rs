@@ -5,20 +5,15 @@ use std::fmt;
 use std::process::{ExitCode, Termination};
 use std::time::Duration;
 
-#[cfg(feature = "serde")]
-use serde::{Serialize, Serializer};
-
+use self::verdict::Advice;
 use crate::budget::parse::rounded;
-use crate::drain::{Name, Phase, Tally, WorkKind, printable};
+use crate::drain::{Counts, MAX_NAME, Name, NotReady, Phase, Tally, WorkKind, printable};
 
+#[cfg(feature = "serde")]
+pub(crate) mod json;
 #[cfg(feature = "metrics")]
 pub(crate) mod metrics;
-pub(crate) mod snapshot;
-#[cfg(feature = "serde")]
-pub(crate) mod status;
 pub(crate) mod verdict;
-
-pub(crate) use super::report as cause;
 
 /// How a stop went. Return it from `main` for the exit code.
 ///
@@ -32,46 +27,44 @@ pub struct Report {
     cause: Cause,
     exit_code: u8,
     phases: Vec<PhaseTime>,
-    finished: usize,
-    refused: usize,
-    too_late: usize,
-    dismissed: usize,
-    handed_back: usize,
-    failed: usize,
-    buried: usize,
-    #[cfg_attr(feature = "serde", serde(skip))]
-    pub(super) unmarked: Vec<Work>,
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    counts: Counts,
+    untracked: usize,
+    still_arriving: bool,
     cut: Vec<Work>,
     failures: Vec<Failure>,
     hooks: Vec<HookReport>,
-    /// Why work was cut, or what would have given it more time.
     #[cfg_attr(feature = "serde", serde(skip))]
-    pub(super) advice: Option<String>,
+    advice: Advice,
+}
+
+/// What the driver of a stop saw, beside what the drains counted.
+#[derive(Debug, Default)]
+pub(crate) struct Observed {
+    pub(crate) phases: Vec<PhaseTime>,
+    pub(crate) hooks: Vec<HookReport>,
+    pub(crate) untracked: usize,
+    pub(crate) still_arriving: bool,
+    /// Why work had too little time, or what would have given it more.
+    pub(crate) more_time: Option<String>,
 }
 
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub(crate) struct PhaseTime {
     pub(crate) phase: Phase,
-    #[cfg_attr(feature = "serde", serde(rename = "seconds", serialize_with = "serialize"))]
+    #[cfg_attr(feature = "serde", serde(rename = "seconds", serialize_with = "json::seconds"))]
     pub(crate) elapsed: Duration,
 }
 
 impl Report {
-    pub(crate) fn new(
-        cause: Cause,
-        phases: Vec<PhaseTime>,
-        mut tally: Tally,
-        hooks: Vec<HookReport>,
-        advice: Option<String>,
-    ) -> Self {
+    pub(crate) fn new(cause: Cause, mut tally: Tally, observed: Observed) -> Self {
+        let Observed { phases, hooks, untracked, still_arriving, more_time } = observed;
         // What is still running could not even be dropped.
-        for (name, count) in tally.running {
+        for (name, count) in std::mem::take(&mut tally.running) {
             *tally.cut.entry(name).or_default() += count;
         }
-        // More time would not have ended a stream that has no end.
-        let is_unmarked = |(name, count)| tally.unmarked.get(name) >= Some(count);
-        let advice = advice.filter(|_| !tally.cut.iter().all(is_unmarked));
+        let advice = Advice::new(&tally, more_time);
         let failures: Vec<Failure> =
             tally.failures.into_iter().map(|(name, error)| Failure { name, error }).collect();
         let hooks_succeeded = hooks.iter().all(|hook| hook.outcome == HookOutcome::Succeeded);
@@ -80,14 +73,9 @@ impl Report {
             cause,
             exit_code: u8::from(!clean),
             phases,
-            finished: tally.finished,
-            refused: tally.refused,
-            too_late: tally.too_late,
-            dismissed: tally.dismissed,
-            handed_back: tally.handed_back,
-            failed: tally.failed,
-            buried: tally.buried,
-            unmarked: Work::list(tally.unmarked),
+            counts: tally.in_stop,
+            untracked,
+            still_arriving,
             cut: Work::list(tally.cut),
             failures,
             hooks,
@@ -122,38 +110,51 @@ impl Report {
 
     /// How much work ended between the signal and the cut.
     pub fn finished(&self) -> usize {
-        self.finished
+        self.counts.finished
     }
 
     /// How much work was rejected or routed.
     pub fn refused(&self) -> usize {
-        self.refused
+        self.counts.refused
     }
 
     /// How many requests came on a connection just after the server had closed it. They never ran.
     /// No server can prevent that, so they do not make the stop unclean.
     pub fn too_late(&self) -> usize {
-        self.too_late
+        self.counts.too_late
     }
 
     /// How many event streams and WebSockets were ended, so that their clients reconnect elsewhere.
     pub fn dismissed(&self) -> usize {
-        self.dismissed
+        self.counts.dismissed
     }
 
     /// How many jobs went back to their queues with no attempt used.
     pub fn handed_back(&self) -> usize {
-        self.handed_back
+        self.counts.handed_back
     }
 
     /// How many jobs failed during the stop.
     pub fn failed(&self) -> usize {
-        self.failed
+        self.counts.failed
     }
 
     /// How many jobs were given up on during the stop.
     pub fn buried(&self) -> usize {
-        self.buried
+        self.counts.buried
+    }
+
+    /// How many more tasks the runtime had after the hooks than when start-up ended, this crate's
+    /// own aside. They may be work from a plain `tokio::spawn` or only idle connections, so they do
+    /// not make the stop unclean. See [`Budget::untracked`](crate::Budget::untracked).
+    pub fn untracked(&self) -> usize {
+        self.untracked
+    }
+
+    /// Whether requests were still arriving when the delay had to end. Whether any was then lost
+    /// cannot be seen from here, so this does not make the stop unclean.
+    pub fn still_arriving(&self) -> bool {
+        self.still_arriving
     }
 
     /// The work that was cut, left stuck or left unsettled. The commonest comes first.
@@ -161,7 +162,8 @@ impl Report {
         &self.cut
     }
 
-    /// The servers and tasks that failed, and the first hundred jobs that could not be settled.
+    /// The parts that failed, the work that panicked in the stop, and the jobs that could not be
+    /// settled. Each stage keeps its first hundred.
     pub fn failures(&self) -> &[Failure] {
         &self.failures
     }
@@ -222,7 +224,7 @@ impl Work {
     pub(crate) fn list(counts: BTreeMap<Name, usize>) -> Vec<Self> {
         let to_work = |((kind, name), count): (Name, usize)| Self {
             kind,
-            name: printable(&name, 160),
+            name: printable(&name, MAX_NAME),
             count,
         };
         let mut list: Vec<Self> = counts.into_iter().map(to_work).collect();
@@ -274,7 +276,7 @@ pub struct HookReport {
     pub(crate) name: String,
     #[cfg_attr(feature = "serde", serde(flatten))]
     pub(crate) outcome: HookOutcome,
-    #[cfg_attr(feature = "serde", serde(rename = "seconds", serialize_with = "serialize"))]
+    #[cfg_attr(feature = "serde", serde(rename = "seconds", serialize_with = "json::seconds"))]
     pub(crate) elapsed: Duration,
 }
 
@@ -332,22 +334,27 @@ impl fmt::Display for HookReport {
             HookOutcome::TimedOut => {
                 write!(
                     f,
-                    "hook \"{name}\" ran out of time after {elapsed}; if it is only slow, give it a reserve"
+                    "hook \"{name}\" ran out of time after {elapsed}; if it is only slow, give it more with `Hook::reserve`"
                 )
             }
         }
     }
 }
 
-#[cfg(feature = "serde")]
-fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    time.as_secs_f64().serialize(serializer)
-}
-
-#[cfg(feature = "serde")]
-fn serialize_option<S: Serializer>(
-    time: &Option<Duration>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    time.map(|time| time.as_secs_f64()).serialize(serializer)
+/// Where a stop stands. The progress line, the metrics and the status service all show this.
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub(crate) phase: Phase,
+    /// The first stage that has not drained.
+    pub(crate) stage: String,
+    pub(crate) readiness: Result<(), NotReady>,
+    pub(crate) cause: Option<Cause>,
+    pub(crate) time_left: Option<Duration>,
+    pub(crate) in_flight: usize,
+    pub(crate) connections: usize,
+    pub(crate) in_stop: Counts,
+    pub(crate) ever: Counts,
+    pub(crate) cut: usize,
+    /// The commonest comes first.
+    pub(crate) work: Vec<Work>,
 }

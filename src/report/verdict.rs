@@ -1,14 +1,14 @@
-//! The last line of a stop.
+//! The words of a stop: the progress line, the verdict and its advice.
 
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::fmt;
 
-use super::{HookOutcome, HookReport, Report, Work};
+use super::{HookOutcome, HookReport, Report, Snapshot, Work};
 use crate::budget::parse::rounded;
-use crate::budget::plan::Plan;
+use crate::budget::plan::{Plan, Scope};
 use crate::budget::settings::{DELAY_VARIABLE, GRACE_VARIABLE, Origin};
-use crate::drain::WorkKind;
+use crate::drain::{Name, Tally, WorkKind};
 
 const FAILURES_SHOWN: usize = 3;
 
@@ -32,12 +32,12 @@ impl Report {
 
     /// Logs the figures as fields for programs to read, and then the verdict for people.
     pub(crate) fn log(&self, child: Option<&str>) {
-        if !self.unmarked.is_empty() {
+        if !self.advice.unmarked.is_empty() {
             crate::log::warn(&format!(
                 "shutdown: a deploy waits until its deadline for {}; if such a stream has no end of \
                  its own and no calls run over it, put `Endless::new()` in its response's \
                  extensions, or use `endless_if`",
-                WorkList(&self.unmarked)
+                WorkList(&self.advice.unmarked)
             ));
         }
         log!(
@@ -49,7 +49,13 @@ impl Report {
             seconds = self.elapsed().as_secs_f64(),
             finished = self.finished(),
             refused = self.refused(),
+            dismissed = self.dismissed(),
+            handed_back = self.handed_back(),
+            failed = self.failed(),
+            buried = self.buried(),
             too_late = self.too_late(),
+            untracked = self.untracked(),
+            still_arriving = self.still_arriving(),
             cut = self.cut().iter().map(Work::count).sum::<usize>(),
             failures = self.failures().len() + self.failed_hooks().count(),
             "shutdown: totals"
@@ -78,13 +84,17 @@ impl fmt::Display for Report {
             (self.failed(), "failed"),
             (self.buried(), "buried"),
             (self.too_late(), "too late"),
+            (self.untracked(), "untracked"),
         ];
         for (count, what) in rarer.into_iter().filter(|&(count, _)| count > 0) {
             write!(f, ", {count} {what}")?;
         }
+        if self.still_arriving() {
+            f.write_str("; requests were still arriving when the delay ended")?;
+        }
         if !self.cut().is_empty() {
             write!(f, "; cut {}", WorkList(self.cut()))?;
-            if let Some(advice) = &self.advice {
+            for advice in &self.advice.for_cut {
                 write!(f, "; {advice}")?;
             }
         }
@@ -127,12 +137,12 @@ impl Error for UncleanStop {}
 
 const NAMES_SHOWN: usize = 5;
 
-pub(super) fn counted(count: usize, noun: impl fmt::Display) -> String {
+pub(crate) fn counted(count: usize, noun: impl fmt::Display) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Writes work as "3 requests, 1 job (GET /export x3, resize 17)".
-pub(super) struct WorkList<'a>(pub(super) &'a [Work]);
+struct WorkList<'a>(&'a [Work]);
 
 impl fmt::Display for WorkList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -167,11 +177,37 @@ impl fmt::Display for WorkList<'_> {
     }
 }
 
-/// Whose stop it is. Only that of a process is bound by a platform and set by variables.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scope {
-    Process,
-    Embedded,
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let connections = counted(self.connections, "connection");
+        write!(f, "{} in flight, {connections} open, {}", WorkList(&self.work), self.phase)?;
+        match self.time_left {
+            Some(left) => write!(f, ", {} to the cut", rounded(left)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// What would make the next stop better.
+#[derive(Clone, Debug)]
+pub(super) struct Advice {
+    for_cut: Vec<String>,
+    unmarked: Vec<Work>,
+}
+
+impl Advice {
+    /// `more_time` is advised only if some of what was cut has no better remedy.
+    pub(super) fn new(tally: &Tally, more_time: Option<String>) -> Self {
+        let has_remedy = |(name, count): (&Name, &usize)| match name.0 {
+            WorkKind::Job => tally.remedy.is_some(),
+            _ => tally.unmarked.get(name) >= Some(count),
+        };
+        let more_time = more_time.filter(|_| !tally.cut.iter().all(has_remedy));
+        Self {
+            for_cut: tally.remedy.clone().into_iter().chain(more_time).collect(),
+            unmarked: Work::list(tally.unmarked.clone()),
+        }
+    }
 }
 
 /// Says how to get a longer grace.
@@ -196,7 +232,7 @@ pub(crate) fn longer_grace(plan: &Plan, scope: Scope) -> String {
 pub(crate) fn longer_delay(plan: &Plan, scope: Scope) -> String {
     let grace_is_fixed = plan.platform.is_some_and(|platform| platform.setting.is_none());
     match plan.delay_origin {
-        None if plan.grace.is_some() && !grace_is_fixed => longer_grace(plan, scope),
+        _ if plan.delay_is_capped && !grace_is_fixed => longer_grace(plan, scope),
         Some(Origin::Program) | None if scope == Scope::Embedded => {
             format!("raise the budget's delay (now {})", plan.delay)
         }

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::parts::{Outcome, catch_outcome, to_outcome};
 use super::stages::Stages;
 use crate::budget::{CHECK_TIME, MIN_POLL};
-use crate::drain::Unready;
+use crate::drain::{Drain, Own, Unready};
 use crate::report::HookOutcome;
 
 /// A [readiness check](crate::Shutdown::check). A closure that returns a future converts into one,
@@ -55,14 +55,20 @@ impl Check {
     }
 
     /// Fails readiness from this call on, except while the returned future sees the check pass.
-    pub(crate) fn run(mut self, name: String, stages: Stages) -> impl Future<Output = ()> + Send {
-        // Anyone may read a probe's answer, so the error itself goes only to the log.
+    pub(crate) fn run(
+        mut self,
+        name: String,
+        stages: Stages,
+        drain: Drain,
+    ) -> impl Future<Output = ()> + Send {
+        // Anyone may be shown the reason, so the error itself goes only to the log.
         let reason = format!("check \"{name}\" is not passing");
         let mut hold = Some(stages.hold_readiness(Unready::Check, &reason));
         async move {
-            let (mut attempts, mut was_failing) = (JoinSet::new(), false);
+            let mut attempts = JoinSet::new();
+            let mut was_failing = false;
             loop {
-                let error = self.attempt(&mut attempts).await.error();
+                let error = self.attempt(&drain, &mut attempts).await.error();
                 match &error {
                     None => drop(hold.take()),
                     Some(_) if was_failing => {}
@@ -80,9 +86,9 @@ impl Check {
     }
 
     /// The attempt runs in a task, so that one that blocks its thread does not block its timeout.
-    async fn attempt(&mut self, attempts: &mut JoinSet<HookOutcome>) -> HookOutcome {
+    async fn attempt(&mut self, drain: &Drain, attempts: &mut JoinSet<HookOutcome>) -> HookOutcome {
         match catch_unwind(AssertUnwindSafe(&mut self.attempt)) {
-            Ok(future) => attempts.spawn(future),
+            Ok(future) => attempts.spawn(Own::new(drain.state(), future)),
             Err(panic) => return to_outcome::<()>(Err(panic)),
         };
         match timeout(self.timeout, attempts.join_next()).await {

@@ -6,8 +6,9 @@
 //!  5 s  for each stage:                                                 ▼
 //!         Closing      until what has arrived is admitted, usually 1 s
 //!         Draining     until no work is left, at most to 24 s
-//!         Cancelling   until no work is left, at most to 25 s, then the cut
-//!       jobs are handed back, at most 2 s; workers and background tasks are dropped
+//!         Cancelling   the same; the last call at 24.5 s, and the cut at 25 s
+//!       jobs are handed back, at most 2 s; workers are dropped
+//!       plain tasks end, at most to 25 s; background tasks are dropped
 //!       Drained ─┬─ actors end, then clean-up hooks, at most to 29 s ─────┐
 //!                └─ servers and connections end, at most to 25 s, or cut ─┤
 //!       admin servers are dropped; a predecessor exits; the verdict       ▼
@@ -29,11 +30,12 @@ use super::inner::{Inner, Startup, Step};
 use super::parts::Role;
 use super::process::is_interactive;
 use super::stages::Stage;
+use super::untracked::Untracked;
 use crate::budget::parse::{Delay, rounded};
 use crate::budget::timeline::{Timeline, Traffic, earlier, wait_out};
-use crate::budget::{ABORT_WAIT, PROGRESS_PERIOD, VERDICT_TIME};
+use crate::budget::{ABORT_WAIT, MIN_SHARE, PROGRESS_PERIOD, VERDICT_TIME};
 use crate::drain::{Drain, Event, LinkKind, Phase, Status, Until, WorkKind, printable};
-use crate::report::{Cause, HookOutcome, HookReport, PhaseTime, Report, verdict};
+use crate::report::{Cause, HookOutcome, Observed, PhaseTime, Report, verdict};
 use crate::sync::Mutex;
 
 /// Sees a stop through. The first stage must have reached `LameDuck`.
@@ -48,7 +50,7 @@ pub(super) async fn drive(inner: Arc<Inner>) -> Report {
         cause: &stop.cause,
         timeline: &stop.timeline,
         phases: Mutex::default(),
-        hooks: Mutex::default(),
+        observed: Mutex::default(),
         missed_deadline: AtomicBool::new(false),
     };
     tokio::select! {
@@ -65,7 +67,7 @@ struct Driver<'a> {
     timeline: &'a Timeline,
     /// Each phase that was entered, and when.
     phases: Mutex<Vec<(Phase, Instant)>>,
-    hooks: Mutex<Vec<HookReport>>,
+    observed: Mutex<Observed>,
     /// Whether anything was still running when the time for the cut came.
     missed_deadline: AtomicBool,
 }
@@ -73,6 +75,19 @@ struct Driver<'a> {
 /// The phases, in order.
 impl Driver<'_> {
     async fn run(&self) -> Report {
+        match self.inner.untracked.get() {
+            Some(untracked) => self.end_work_and(untracked).await,
+            None => self.end_work().await,
+        }
+        self.end_background().await;
+        self.drained().await;
+        self.count_untracked().await;
+        // A supervisor kills what is left of a service when its newest process ends.
+        self.wait(self.verdict_due(), self.inner.host.predecessor.exited()).await;
+        self.conclude()
+    }
+
+    async fn end_work(&self) {
         self.lame_duck().await;
         let mut next = 0;
         // The list is read each time, because stages can still be added.
@@ -84,15 +99,32 @@ impl Driver<'_> {
             }
             next += 1;
         }
-        self.end_work().await;
-        self.drained().await;
-        // A supervisor kills what is left of a service when its newest process ends.
-        self.wait(self.verdict_due(), self.inner.host.predecessor.exited()).await;
-        self.conclude()
+        // A worker need not hold guards, so it may be all that is left.
+        if !self.wait_until_cut(0, self.work_ended()).await
+            && timeout(self.timeline.settle, self.work_ended()).await.is_err()
+        {
+            self.abort_as_cut(Role::Worker);
+        }
+    }
+
+    /// Ends the work, and then waits for what it gave to a plain `tokio::spawn`.
+    async fn end_work_and(&self, untracked: &Untracked) {
+        let mut watch = untracked.watch();
+        tokio::select! {
+            biased;
+            () = self.end_work() => {}
+            never = watch.keep_watching() => never,
+        }
+        self.wait(self.timeline.cut_at, watch.settled()).await;
+        if let tasks @ 1.. = untracked.count() {
+            let advice = "if they are work, start it with drain.spawn";
+            log!(info, tasks, "shutdown: the hooks wait no longer for untracked tasks; {advice}");
+        }
     }
 
     async fn lame_duck(&self) {
-        let (inner, stages) = (self.inner, self.inner.stages.list());
+        let inner = self.inner;
+        let stages = inner.stages.list();
         let has_server =
             inner.parts.has(Role::Server) || stages.iter().any(|stage| listens(&stage.drain));
         let had_traffic = has_server && inner.startup.get() == Some(&Startup::Completed);
@@ -100,7 +132,8 @@ impl Driver<'_> {
 
         let cut = inner.drain.time_left().map(|left| format!(", work is cut in {}", rounded(left)));
         let hint = if self.is_ctrl_c() { "; press Ctrl-C again to hurry" } else { "" };
-        let (cause, cut) = (self.cause, cut.unwrap_or_default());
+        let cut = cut.unwrap_or_default();
+        let cause = self.cause;
         let readiness = if *cause == Cause::Replaced { "holds" } else { "fails" };
         inner.notify_systemd(&inner.stopping_message());
         self.enter(
@@ -111,14 +144,15 @@ impl Driver<'_> {
 
         let reserves = inner.before_close.lock().reserves();
         let hooks_end = self.timeline.before_close_ends(reserves, stages.len() as u32 - 1);
-        tokio::join!(
-            self.wait(None, self.delay(delay)),
-            self.run_hooks(&inner.before_close, || inner.hurried.borrow().or(hooks_end))
-        );
+        let hooks_end = || inner.hurried.borrow().or(hooks_end);
+        let hooks = self.run_hooks(&inner.before_close, hooks_end);
+        tokio::join!(self.wait(None, self.delay(delay)), hooks);
+        self.run_last_hooks(&inner.before_close, hooks_end).await;
     }
 
     async fn closing(&self, stage: &Stage, later: u32) {
-        let (drain, timeline) = (&stage.drain, self.timeline);
+        let drain = &stage.drain;
+        let timeline = self.timeline;
         self.advance(stage, Phase::Closing, "what is on the wire is the last to be admitted");
         if self.is_ctrl_c() {
             drain.state().raise(Status::LAST_CALL);
@@ -155,7 +189,8 @@ impl Driver<'_> {
     }
 
     async fn cut(&self, stage: &Stage, later: u32) {
-        let (child, in_flight) = (self.inner.child_name(), stage.drain.in_flight());
+        let child = self.inner.child_name();
+        let in_flight = stage.drain.in_flight();
         log!(warn, child, stage = stage.name, in_flight, "shutdown: time is up: work is cut");
         stage.drain.cut();
         if later > 0 {
@@ -165,24 +200,12 @@ impl Driver<'_> {
         }
     }
 
-    /// Ends everything that could still use a resource, as far as that can be done.
-    async fn end_work(&self) {
-        let (inner, settle) = (self.inner, self.timeline.settle);
-        let ended = || async {
-            for drain in inner.stages.drains() {
-                drain.drained().await;
-            }
-            inner.parts.ended(Role::Worker).await;
-            #[cfg(feature = "tokio-util")]
-            inner.trackers.emptied().await;
-        };
-        // A worker need not hold guards, so it may be all that is left.
-        if !self.wait_until_cut(0, ended()).await && timeout(settle, ended()).await.is_err() {
-            self.abort_as_cut(Role::Worker);
-        }
-        inner.parts.abort(Role::Background);
-        let dropped = async { tokio::join!(ended(), inner.parts.ended(Role::Background)) };
-        if timeout(ABORT_WAIT.max(settle / 8), dropped).await.is_err() {
+    /// Drops the last parts that could still use a resource, as far as that can be done.
+    async fn end_background(&self) {
+        let parts = &self.inner.parts;
+        parts.abort(Role::Background);
+        let dropped = async { tokio::join!(self.work_ended(), parts.ended(Role::Background)) };
+        if timeout(ABORT_WAIT.max(self.timeline.settle / 8), dropped).await.is_err() {
             self.abort_as_cut(Role::Background);
         }
     }
@@ -195,16 +218,29 @@ impl Driver<'_> {
             self.run_hooks(&self.inner.hooks, hooks_end).await;
         };
         tokio::join!(close_resources, self.end_servers());
+        self.run_last_hooks(&self.inner.hooks, hooks_end).await;
         self.inner.parts.abort(Role::Admin);
     }
 
+    /// The connections of a pool that a hook has closed get a moment to end, as they are no work.
+    async fn count_untracked(&self) {
+        let Some(untracked) = self.inner.untracked.get() else { return };
+        let moment = time_until(self.verdict_due()).map_or(MIN_SHARE, |left| left.min(MIN_SHARE));
+        if timeout(moment, untracked.ended()).await.is_err() {
+            self.observed.lock().untracked = untracked.count();
+        }
+    }
+
     fn conclude(&self) -> Report {
-        let (inner, entered) = (self.inner, self.phases.lock().clone());
+        let inner = self.inner;
+        let entered = self.phases.lock().clone();
         let ends = entered.iter().skip(1).map(|&(_, at)| at).chain([Instant::now()]);
         let phases = entered.iter().zip(ends);
         let phases = phases.map(|(&(phase, at), end)| PhaseTime { phase, elapsed: end - at });
-        let (cause, hooks) = (self.cause.clone(), self.hooks.lock().clone());
-        let report = Report::new(cause, phases.collect(), inner.tally(), hooks, self.advice());
+        let mut observed = std::mem::take(&mut *self.observed.lock());
+        observed.phases = phases.collect();
+        observed.more_time = self.advice();
+        let report = Report::new(self.cause.clone(), inner.tally(), observed);
 
         inner.publish_metrics();
         report.log(inner.child_name());
@@ -246,12 +282,22 @@ impl Driver<'_> {
             traffic = wait_out(self.timeline.start, delay, arrived) => traffic,
         };
         if traffic == Traffic::StillArriving {
-            let (waited, advice) =
-                (rounded(delay.max), verdict::longer_delay(&inner.plan, inner.scope()));
+            self.observed.lock().still_arriving = true;
+            let waited = rounded(delay.max);
+            let advice = verdict::longer_delay(&inner.plan, inner.scope());
             crate::log::warn(&format!(
                 "shutdown: requests were still arriving when the delay ended after {waited}, so some may be lost; {advice}"
             ));
         }
+    }
+
+    async fn work_ended(&self) {
+        for drain in self.inner.stages.drains() {
+            drain.drained().await;
+        }
+        self.inner.parts.ended(Role::Worker).await;
+        #[cfg(feature = "tokio-util")]
+        self.inner.trackers.emptied().await;
     }
 
     /// Waits for actors, which end when the servers have dropped their senders.
@@ -304,6 +350,13 @@ impl Driver<'_> {
         }
     }
 
+    /// Runs the hooks that were added after the others had run, and takes no more.
+    async fn run_last_hooks(&self, hooks: &Mutex<Hooks>, end: impl Fn() -> Option<Instant>) {
+        while !hooks.lock().close_if_empty() {
+            self.run_hooks(hooks, &end).await;
+        }
+    }
+
     async fn run_hooks(&self, hooks: &Mutex<Hooks>, end: impl Fn() -> Option<Instant>) {
         let child = self.inner.child_name();
         loop {
@@ -319,12 +372,12 @@ impl Driver<'_> {
                 }
                 sleep(time_until(end()).unwrap_or_default() / 2).await;
             };
-            let report = hook.run(name, limit, interrupt).await;
+            let report = hook.run(name, &self.inner.drain, limit, interrupt).await;
             match report.outcome() {
                 HookOutcome::Succeeded => log!(info, child, "shutdown: {report}"),
                 _ => log!(error, child, "shutdown: {report}"),
             }
-            self.hooks.lock().push(report);
+            self.observed.lock().hooks.push(report);
         }
     }
 }

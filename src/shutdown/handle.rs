@@ -13,24 +13,20 @@ use crate::budget::settings::Budget;
 use crate::drain::{Drain, WorkKind};
 use crate::os::signals;
 use crate::os::watchdog::Watchdog;
-#[cfg(feature = "serde")]
-use crate::report::status::StatusService;
 use crate::report::{Cause, Report};
 
 /// Runs servers, workers and tasks, and stops them in order within one deadline.
 ///
 /// ```no_run
-/// use tower_drain::{BoxError, Report, Shutdown, http::DrainLayer, net::Listener};
+/// use tower_drain::{BoxError, Report, Shutdown};
 /// # async fn close_pool() {}
+/// # async fn refresh_cache() {}
 ///
 /// #[tokio::main]
 /// async fn main() -> Result<Report, BoxError> {
 ///     let shutdown = Shutdown::from_env()?;
-///     let drain = shutdown.drain();
-///     let app = axum::Router::new().layer(DrainLayer::new(&drain));
-///     let listener = Listener::new(&drain, tokio::net::TcpListener::bind("0.0.0.0:8080").await?);
-///     let closed = listener.closed();
-///     shutdown.server("http", axum::serve(listener, app).with_graceful_shutdown(closed));
+///     shutdown.serve("http", "0.0.0.0:8080", axum::Router::new()).await?;
+///     shutdown.background("cache refresh", refresh_cache());
 ///     shutdown.close("database", close_pool());
 ///     Ok(shutdown.run().await)
 /// }
@@ -173,8 +169,13 @@ impl Shutdown {
     /// | `tower_drain_in_flight` | gauge | work in flight |
     /// | `tower_drain_connections` | gauge | wrapped connections |
     /// | `tower_drain_phase` | gauge | 0 for `Serving` to 5 for `Drained` |
+    /// | `tower_drain_finished_total` | counter | work that ended in the stop |
     /// | `tower_drain_refused_total` | counter | work rejected or routed in the stop |
     /// | `tower_drain_cut_total` | counter | work dropped at the deadline |
+    /// | `tower_drain_dismissed_total` | counter | streams that were ended, in the stop or before it |
+    /// | `tower_drain_handed_back_total` | counter | jobs that were handed back, likewise |
+    /// | `tower_drain_failed_total` | counter | runs of a job that failed, likewise |
+    /// | `tower_drain_buried_total` | counter | jobs that were given up on, likewise |
     /// | `tower_drain_duration_seconds` | gauge | time since the signal |
     ///
     /// A child's metrics carry its name in the label `child`.
@@ -191,13 +192,14 @@ impl Shutdown {
     /// ```json
     /// {"phase": "draining", "stage": "main", "ready": false, "not_ready_because": "shutting down",
     ///  "cause": {"kind": "signal", "detail": "SIGTERM"}, "seconds_left": 17.2,
-    ///  "in_flight": 2, "connections": 2, "finished": 40, "refused": 0, "cut": 0,
+    ///  "in_flight": 2, "connections": 2, "finished": 40, "refused": 0, "dismissed": 0,
+    ///  "handed_back": 0, "failed": 0, "buried": 0, "cut": 0,
     ///  "work": [{"kind": "request", "name": "GET /export", "count": 2}]}
     /// ```
     #[cfg(feature = "serde")]
-    pub fn status_service(&self) -> StatusService {
+    pub fn status_service(&self) -> super::StatusService {
         let inner = self.inner.clone();
-        StatusService(Arc::new(move || inner.snapshot()))
+        super::StatusService(Arc::new(move || inner.snapshot()))
     }
 
     /// Returns the drain to give to layers, listeners and workers.
@@ -230,7 +232,7 @@ impl Shutdown {
     /// Works as [`run`](Self::run) does, with a start-up that opens resources and adds parts.
     ///
     /// Readiness fails until `startup` has ended. If it fails or panics, or a signal comes first and
-    /// it is dropped, the hooks added so far still run.
+    /// it is dropped, the hooks added so far still run. It runs even if `run` has been called.
     ///
     /// ```
     /// # use tower_drain::{BoxError, Budget, Shutdown};
@@ -262,7 +264,7 @@ impl Shutdown {
         let hold = inner.parent.as_ref().and_then(|parent| parent.drain.state().hold());
         async move {
             let _hold = hold;
-            inner.startup.get_or_init(|| startup::serve(&inner, startup)).await;
+            startup::serve_once(&inner, startup).await;
             // This guard lets a parent that runs out of time say what it was waiting for.
             let guard = inner.parent.as_ref().and_then(|parent| {
                 let name = (WorkKind::Task, parent.child_name.clone().into());

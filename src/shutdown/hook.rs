@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::parts::{Outcome, catch_outcome, to_outcome};
 use crate::budget::{LONGEST, PAUSED_CLOCK_WAIT};
+use crate::drain::{Drain, spawn};
 use crate::report::{HookOutcome, HookReport};
 
 /// One step of the clean-up. A plain future converts into one, so this type is needed only for
@@ -47,7 +48,8 @@ impl Hook {
     }
 
     /// Gives the hook this much time, in place of an equal share of what is left. Work is cut
-    /// that much sooner, though it keeps at least half of its time.
+    /// that much sooner, though it keeps at least half of its time. An unbounded budget limits no
+    /// hook.
     pub fn reserve(self, time: Duration) -> Self {
         Self { reserve: Some(time.min(LONGEST)), ..self }
     }
@@ -56,12 +58,13 @@ impl Hook {
     pub(crate) async fn run(
         self,
         name: String,
+        drain: &Drain,
         limit: Option<Duration>,
         interrupt: impl Future<Output = ()>,
     ) -> HookReport {
         let started = Instant::now();
         let (done, outcome) = oneshot::channel();
-        let task = self.work.start(done, limit);
+        let task = self.work.start(drain, done, limit);
         let outcome = tokio::select! {
             biased;
             outcome = outcome => outcome.unwrap_or_else(|_| HookOutcome::Failed("could not be started".to_owned())),
@@ -76,12 +79,15 @@ impl Hook {
 impl HookWork {
     fn start(
         self,
+        drain: &Drain,
         done: oneshot::Sender<HookOutcome>,
         limit: Option<Duration>,
     ) -> tokio::task::JoinHandle<()> {
         match self {
             // It runs in a task, so that a hook that blocks its thread does not block its timeout.
-            Self::Async(future) => tokio::spawn(async move { drop(done.send(future.await)) }),
+            Self::Async(future) => {
+                spawn(drain.state(), async move { drop(done.send(future.await)) })
+            }
             // Tokio's blocking pool is not used. Stuck work may have filled it, and a hung hook
             // there would keep the runtime from being dropped.
             Self::Blocking(work) => {
@@ -115,14 +121,24 @@ impl fmt::Debug for Hook {
 
 /// Named hooks, in the order in which they run.
 #[derive(Debug, Default)]
-pub(crate) struct Hooks(pub(crate) VecDeque<(String, Hook)>);
+pub(crate) struct Hooks {
+    pub(crate) list: VecDeque<(String, Hook)>,
+    /// The turn of these hooks has passed, so one that is added now would never run.
+    pub(crate) is_over: bool,
+}
 
 impl Hooks {
     pub(crate) fn reserves(&self) -> Duration {
-        self.0
+        self.list
             .iter()
             .filter_map(|(_, hook)| hook.reserve)
             .fold(Duration::ZERO, Duration::saturating_add)
+    }
+
+    /// Returns whether the list was empty, and so is now over.
+    pub(crate) fn close_if_empty(&mut self) -> bool {
+        self.is_over = self.list.is_empty();
+        self.is_over
     }
 
     /// Takes the next hook, and says how much of the time `left` it may use.
@@ -131,8 +147,8 @@ impl Hooks {
         left: Option<Duration>,
     ) -> Option<(String, Hook, Option<Duration>)> {
         let reserves = self.reserves();
-        let sharers = self.0.iter().filter(|(_, hook)| hook.reserve.is_none()).count();
-        let (name, hook) = self.0.pop_front()?;
+        let sharers = self.list.iter().filter(|(_, hook)| hook.reserve.is_none()).count();
+        let (name, hook) = self.list.pop_front()?;
         let limit = left.map(|left| {
             let reserved = reserves.min(if sharers == 0 { left } else { left * 3 / 4 });
             match hook.reserve {
@@ -143,7 +159,6 @@ impl Hooks {
                 None => (left - reserved) / u32::try_from(sharers).unwrap_or(u32::MAX),
             }
         });
-        let limit = limit.or(hook.reserve);
         Some((name, hook, limit))
     }
 }

@@ -10,13 +10,12 @@ use super::hook::Hooks;
 use super::parts::Registry;
 use super::process::Host;
 use super::stages::{Stages, StagesHold};
+use super::untracked::Untracked;
 use crate::budget::HURRIED_CLEANUP;
-use crate::budget::plan::Plan;
+use crate::budget::plan::{Plan, Scope};
 use crate::budget::timeline::Timeline;
 use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
-use crate::report::snapshot::Snapshot;
-use crate::report::verdict::Scope;
-use crate::report::{Cause, Work};
+use crate::report::{Cause, Snapshot, Work};
 use crate::sync::Mutex;
 
 pub(super) struct Inner {
@@ -30,8 +29,8 @@ pub(super) struct Inner {
     pub(super) trackers: super::trackers::Trackers,
     pub(super) before_close: Mutex<Hooks>,
     pub(super) hooks: Mutex<Hooks>,
-    /// The name and the error of each part that failed.
-    failures: Mutex<Vec<(String, String)>>,
+    /// This is set when start-up ends, unless plain tasks are not to be waited for.
+    pub(super) untracked: OnceLock<Untracked>,
     /// This fails readiness while start-up runs.
     pub(super) startup_hold: Mutex<Option<StagesHold>>,
     /// This is set once serving is over, by whichever call of `run` was driving it.
@@ -41,7 +40,6 @@ pub(super) struct Inner {
     /// When a second Ctrl-C came.
     pub(super) hurried: watch::Sender<Option<Instant>>,
     pub(super) host: Host,
-    #[cfg(feature = "metrics")]
     pub(super) metered: OnceLock<()>,
 }
 
@@ -84,23 +82,23 @@ impl Inner {
         let stages = Stages::default();
         let progress =
             Progress { step: watch::Sender::new(Step::NotCalled), stop: OnceLock::new() };
+        let drain = stages.add("main".to_owned(), parent.as_ref().map(|parent| &parent.drain));
         Self {
             plan,
-            drain: stages.add("main".to_owned(), parent.as_ref().map(|parent| &parent.drain)),
+            parts: Registry::new(drain.clone()),
+            drain,
             parent,
             stages,
-            parts: Registry::new(),
             #[cfg(feature = "tokio-util")]
             trackers: Default::default(),
             before_close: Mutex::default(),
             hooks: Mutex::default(),
-            failures: Mutex::default(),
+            untracked: OnceLock::new(),
             startup_hold: Mutex::default(),
             startup: OnceCell::new(),
             progress: Arc::new(progress),
             hurried: watch::Sender::new(None),
             host: Host::default(),
-            #[cfg(feature = "metrics")]
             metered: OnceLock::new(),
         }
     }
@@ -174,8 +172,13 @@ impl Inner {
 
     /// Makes the exit unclean.
     pub(super) fn fail(&self, name: &str, error: &str) {
-        self.failures.lock().push((name.to_owned(), error.to_owned()));
-        log!(error, child = self.child_name(), "{name} failed: {error}");
+        self.drain.state().record_own_failure(name, error);
+        if *self.progress.step.borrow() == Step::Returned {
+            // No verdict will tell of it, so it must be seen even with no subscriber.
+            crate::log::error(&format!("{name} failed: {error}"));
+        } else {
+            log!(error, child = self.child_name(), "{name} failed: {error}");
+        }
     }
 
     pub(super) fn child_name(&self) -> Option<&str> {
@@ -191,7 +194,7 @@ impl Inner {
 
     /// What has become of all the work so far.
     pub(super) fn tally(&self) -> Tally {
-        let mut tally = Tally { failures: self.failures.lock().clone(), ..Tally::default() };
+        let mut tally = Tally::default();
         self.stages.drains().for_each(|drain| drain.state().tally(&mut tally));
         #[cfg(feature = "tokio-util")]
         self.trackers.tally(&mut tally);
@@ -199,34 +202,22 @@ impl Inner {
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {
-        let (stages, tally) = (self.stages.list(), self.tally());
+        let stages = self.stages.list();
         let current =
             stages.iter().find(|stage| stage.drain.phase() != Phase::Drained).or(stages.last());
         let drain = current.map_or(&self.drain, |stage| &stage.drain);
-        let connections =
-            stages.iter().map(|stage| stage.drain.state().linked(LinkKind::Connection));
-        #[cfg(feature = "serde")]
-        let readiness = self.drain.readiness();
+        let tally = self.tally();
         Snapshot {
             // A stage that waits for its turn is still serving, but the process is not.
             phase: drain.phase().max(self.drain.phase().min(Phase::LameDuck)),
-            #[cfg(feature = "serde")]
             stage: current.map(|stage| stage.name.clone()).unwrap_or_default(),
-            #[cfg(feature = "serde")]
-            ready: readiness.is_ok(),
-            #[cfg(feature = "serde")]
-            not_ready_because: readiness.err().map(|reason| reason.to_string()),
-            #[cfg(feature = "serde")]
+            readiness: self.drain.state().readiness(),
             cause: self.stop().map(|stop| stop.cause.clone()),
             time_left: drain.time_left(),
-            #[cfg(any(feature = "metrics", feature = "serde"))]
             in_flight: tally.running.values().sum(),
-            connections: connections.sum(),
-            #[cfg(feature = "serde")]
-            finished: tally.finished,
-            #[cfg(any(feature = "metrics", feature = "serde"))]
-            refused: tally.refused,
-            #[cfg(any(feature = "metrics", feature = "serde"))]
+            connections: self.stages.linked(LinkKind::Connection),
+            in_stop: tally.in_stop,
+            ever: tally.ever,
             cut: tally.cut.values().sum(),
             work: Work::list(tally.running),
         }
@@ -265,7 +256,7 @@ impl Drop for Inner {
         if self.host.predecessor.stand_down() {
             self.leave_queues();
         }
-        if let Some((name, _)) = self.hooks.lock().0.front() {
+        if let Some((name, _)) = self.hooks.lock().list.front() {
             crate::log::warn(&format!(
                 "a Shutdown was dropped before its hook \"{name}\" ran; put a start-up that can fail in run_with"
             ));

@@ -14,10 +14,11 @@ mod hook;
 mod stages;
 #[cfg(feature = "tokio-util")]
 mod trackers;
+mod untracked;
 
 mod check;
 mod inner;
-pub(super) mod parts;
+mod parts;
 
 mod process;
 
@@ -40,6 +41,6 @@ pub use crate::budget::SetupError;
 pub use crate::budget::settings::Budget;
 pub use crate::drain::WorkKind;
 #[cfg(feature = "serde")]
-pub use crate::report::status::StatusService;
+pub use crate::report::json::StatusService;
 pub use crate::report::verdict::UncleanStop;
 pub use crate::report::{Cause, Failure, HookOutcome, HookReport, Report, Work};

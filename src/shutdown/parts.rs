@@ -17,9 +17,8 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use super::inner::Inner;
-pub(super) use super::parts as registry;
 use crate::BoxError;
-use crate::drain::{Drain, Link, LinkKind, Tracked, WorkKind, describe_error, describe_panic};
+use crate::drain::{Drain, Link, LinkKind, Own, Tracked, WorkKind, describe_error, describe_panic};
 use crate::report::{Cause, HookOutcome};
 use crate::sync::Mutex;
 
@@ -90,7 +89,8 @@ impl fmt::Debug for Task {
     }
 }
 
-/// What a hook, a server or a task may return: `()`, or a `Result` of an `Outcome`.
+/// What a hook, a server or a task may return: `()`, or a `Result` of an `Outcome`. It may also
+/// loop for ever.
 ///
 /// The error can be anything that converts into a [`BoxError`]: an error type, `anyhow::Error` or
 /// a string. For a `Box<dyn Error>` that is not `Send`, use
@@ -120,6 +120,26 @@ impl Outcome for Infallible {}
 impl Sealed for Infallible {
     fn into_result(self) -> Result<(), BoxError> {
         match self {}
+    }
+}
+
+/// Names `!`, which stable Rust allows only as a return type. An `async` block that loops for ever
+/// has it as its output.
+type Never = <fn() -> ! as Returns>::Output;
+
+/// Users cannot name this trait either.
+pub trait Returns {
+    type Output;
+}
+
+impl<T> Returns for fn() -> T {
+    type Output = T;
+}
+
+impl Outcome for Never {}
+impl Sealed for Never {
+    fn into_result(self) -> Result<(), BoxError> {
+        self
     }
 }
 
@@ -185,6 +205,7 @@ enum Spawner {
 }
 
 pub(crate) struct Registry {
+    drain: Drain,
     entries: watch::Sender<Entries>,
     next_id: AtomicU64,
     spawner: Mutex<Spawner>,
@@ -206,8 +227,9 @@ impl Drop for Registration {
 }
 
 impl Registry {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(drain: Drain) -> Self {
         Self {
+            drain,
             entries: watch::Sender::new(Entries::new()),
             next_id: AtomicU64::new(0),
             spawner: Mutex::new(Spawner::Waiting(Vec::new())),
@@ -223,11 +245,14 @@ impl Registry {
     /// Spawns the future of a registered part, now or when there is a runtime.
     pub(crate) fn spawn(&self, id: Id, future: BoxFuture<'static, ()>) {
         let runtime = match &mut *self.spawner.lock() {
-            Spawner::Waiting(waiting) => return waiting.push((id, future)),
+            Spawner::Waiting(waiting) => {
+                waiting.push((id, future));
+                return;
+            }
             Spawner::Started(runtime) => runtime.clone(),
         };
         // No lock is held: a runtime that has shut down drops the future here, which runs user code.
-        let abort = runtime.spawn(future).abort_handle();
+        let abort = runtime.spawn(Own::new(self.drain.state(), future)).abort_handle();
         self.entries.send_modify(|entries| {
             entries.entry(id).and_modify(|entry| entry.abort = Some(abort));
         });
@@ -271,13 +296,15 @@ pub(super) fn spawn(inner: &Arc<Inner>, name: String, role: Role, task: Task) {
         None => None,
         Some(Ok(guard)) => Some(guard.named((WorkKind::Task, name.clone().into()))),
         Some(Err(_)) => {
-            return inner.fail(&name, "never ran: the drain was over when it was added");
+            inner.fail(&name, "never ran: the drain was over when it was added");
+            return;
         }
     };
     // Maintenance does not wait for a resident. `Tracked` drops the link before the guard.
     let resident = guard.as_ref().map(|guard| Link::new(guard.state(), LinkKind::Resident));
     let registration = inner.parts.register(name.clone(), role);
-    let (id, owner) = (registration.id, Arc::downgrade(inner));
+    let id = registration.id;
+    let owner = Arc::downgrade(inner);
     let running = Running { future, _registration: registration };
 
     let supervised = async move {

@@ -1,14 +1,16 @@
 //! What can be added to a `Shutdown`.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 
 use super::check::Check;
 use super::handle::Shutdown;
-use super::hook::Hook;
+use super::hook::{Hook, Hooks};
 use super::inner::label;
 use super::parts;
 use super::parts::{Outcome, Role, Task};
 use crate::drain::Drain;
+use crate::sync::Mutex;
 
 /// Parts start when [`run`](Self::run) is first polled, or at once if it has been.
 ///
@@ -96,8 +98,8 @@ impl Shutdown {
     /// Adds a readiness check, such as a database ping. Every stage is not ready from this call
     /// until the check first passes, and again whenever it fails, panics or runs out of time.
     ///
-    /// The check runs in the background every 2 s, so a probe never waits for it. A probe's answer
-    /// names only the check, and the error goes to the log. Requests are served either way, and a
+    /// The check runs in the background every 2 s, so a probe never waits for it. The reason names
+    /// only the check, and the error goes to the log. Requests are served either way, and a
     /// failing check does not make the exit unclean.
     ///
     /// ```
@@ -112,7 +114,7 @@ impl Shutdown {
     /// # Ok::<(), tower_drain::BoxError>(())
     /// ```
     pub fn check(&self, name: impl Display, check: impl Into<Check>) -> &Self {
-        let check = check.into().run(label(&name), self.inner.stages.clone());
+        let check = check.into().run(label(&name), self.inner.stages.clone(), self.drain());
         self.background(name, check)
     }
 
@@ -133,16 +135,14 @@ impl Shutdown {
     /// the time for work, which is 14 s in a grace of 30 s. Give a slower one a
     /// [reserve](Hook::reserve).
     pub fn before_close(&self, name: impl Display, hook: impl Into<Hook>) -> &Self {
-        let entry = (label(name), hook.into());
-        self.inner.before_close.lock().0.push_back(entry);
-        self
+        self.add_hook(&self.inner.before_close, VecDeque::push_back, name, hook.into())
     }
 
     /// Adds a clean-up hook at the end of the list.
     ///
     /// Hooks run one at a time, from the top of the list, after the work has ended or been cut.
     /// Each may use an equal share of the time left. One that fails, panics or runs out of time is
-    /// reported, and the next runs.
+    /// reported, and the next runs. Adding one after the last has run is a failure.
     ///
     /// ```
     /// # use tower_drain::{BoxError, Budget, Shutdown};
@@ -155,17 +155,13 @@ impl Shutdown {
     /// # Ok::<(), BoxError>(())
     /// ```
     pub fn close(&self, name: impl Display, hook: impl Into<Hook>) -> &Self {
-        let entry = (label(name), hook.into());
-        self.inner.hooks.lock().0.push_back(entry);
-        self
+        self.add_hook(&self.inner.hooks, VecDeque::push_back, name, hook.into())
     }
 
     /// Adds a clean-up hook at the top of the list. Call it where each resource is made, and they
     /// close in the reverse order of their making.
     pub fn close_first(&self, name: impl Display, hook: impl Into<Hook>) -> &Self {
-        let entry = (label(name), hook.into());
-        self.inner.hooks.lock().0.push_front(entry);
-        self
+        self.add_hook(&self.inner.hooks, VecDeque::push_front, name, hook.into())
     }
 
     /// Adds a stage, which is a drain that stops after [`drain`](Self::drain) and all earlier
@@ -190,6 +186,24 @@ impl Shutdown {
             stages.mark_stopping();
         }
         drain
+    }
+
+    fn add_hook(
+        &self,
+        hooks: &Mutex<Hooks>,
+        push: fn(&mut VecDeque<(String, Hook)>, (String, Hook)),
+        name: impl Display,
+        hook: Hook,
+    ) -> &Self {
+        let name = label(name);
+        let mut hooks = hooks.lock();
+        if hooks.is_over {
+            drop(hooks);
+            self.inner.fail(&name, "never ran: its turn had passed when it was added");
+        } else {
+            push(&mut hooks.list, (name, hook));
+        }
+        self
     }
 
     fn add(&self, name: impl Display, role: Role, task: Task) -> &Self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use crate::budget::timeline::Timeline;
-use crate::drain::{Drain, ReadinessHold, Status, Unready};
+use crate::drain::{Drain, Event, LinkKind, ReadinessHold, Status, Unready};
 use crate::sync::Mutex;
 
 #[derive(Clone)]
@@ -55,6 +55,14 @@ impl Stages {
 
     pub(crate) fn drains(&self) -> impl Iterator<Item = Drain> + use<> {
         self.list().into_iter().map(|stage| stage.drain)
+    }
+
+    pub(crate) fn linked(&self, kind: LinkKind) -> usize {
+        self.0.lock().list.iter().map(|stage| stage.drain.state().linked(kind)).sum()
+    }
+
+    pub(crate) fn count(&self, event: Event) -> usize {
+        self.0.lock().list.iter().map(|stage| stage.drain.state().count(event)).sum()
     }
 
     pub(crate) fn hold_readiness(&self, kind: Unready, reason: &str) -> StagesHold {

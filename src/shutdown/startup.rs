@@ -1,27 +1,56 @@
 //! The time before the stop: start-up, and then serving.
 
+use std::future::pending;
+
 use super::inner::{Inner, Startup, Step};
 use super::parts::{Outcome, catch_outcome};
+use super::untracked::Untracked;
 use crate::drain::{Phase, Unready, Until};
 use crate::report::{Cause, verdict};
 
-/// Starts the parts, runs `startup`, and returns when the stop has begun.
-pub(super) async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> Startup {
-    let step = &inner.progress.step;
-    if step.send_replace(Step::StartingUp) == Step::NotCalled && inner.parent.is_none() {
+/// Returns when the stop has begun. Only one caller at a time serves, but each start-up is run.
+pub(super) async fn serve_once(inner: &Inner, mut startup: Option<impl Future<Output: Outcome>>) {
+    let is_first = inner.progress.step.send_if_modified(|step| {
+        let is_first = *step == Step::NotCalled;
+        *step = (*step).max(Step::StartingUp);
+        is_first
+    });
+    if is_first && inner.parent.is_none() {
         log_budget(inner);
     }
-    if startup.is_some() {
-        *inner.startup_hold.lock() =
-            Some(inner.stages.hold_readiness(Unready::Starting, "starting"));
+    if let Some(late) = startup.take_if(|_| !is_first) {
+        let _hold = inner.stages.hold_readiness(Unready::Starting, "starting");
+        start_up(inner, late).await;
+    }
+    inner.startup.get_or_init(|| serve(inner, startup)).await;
+}
+
+/// Starts the parts, runs `startup`, and returns when the stop has begun.
+async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> Startup {
+    match startup {
+        Some(_) => {
+            let hold = inner.stages.hold_readiness(Unready::Starting, "starting");
+            *inner.startup_hold.lock() = Some(hold);
+        }
+        // This comes before the parts start, because what they spawn may be work.
+        None => end_start_up(inner),
     }
     inner.parts.start(tokio::runtime::Handle::current());
 
     let life = async {
-        let startup = start_up(inner, startup).await;
-        step.send_replace(Step::Running);
-        inner.drain.reached(Phase::LameDuck).await;
-        startup
+        let startup = match startup {
+            Some(startup) => start_up(inner, startup).await,
+            None => Startup::Completed,
+        };
+        if startup == Startup::Completed {
+            end_start_up(inner);
+        }
+        inner.progress.step.send_replace(Step::Running);
+        tokio::select! {
+            biased;
+            () = inner.drain.reached(Phase::LameDuck) => startup,
+            never = follow_untracked(inner) => never,
+        }
     };
     tokio::select! {
         biased;
@@ -40,21 +69,32 @@ fn log_budget(inner: &Inner) {
     }
 }
 
-async fn start_up(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> Startup {
-    if let Some(startup) = startup {
-        let outcome = tokio::select! {
-            biased;
-            outcome = catch_outcome(startup) => outcome,
-            () = inner.drain.reached(Phase::LameDuck) => return Startup::Incomplete,
-        };
-        if let Some(error) = outcome.error() {
-            inner.fail("start-up", &error);
-            inner.begin(Cause::Failed("start-up".to_owned()));
-            return Startup::Incomplete;
-        }
+async fn start_up(inner: &Inner, startup: impl Future<Output: Outcome>) -> Startup {
+    let outcome = tokio::select! {
+        biased;
+        outcome = catch_outcome(startup) => outcome,
+        () = inner.drain.reached(Phase::LameDuck) => return Startup::Incomplete,
+    };
+    let Some(error) = outcome.error() else { return Startup::Completed };
+    inner.fail("start-up", &error);
+    inner.begin(Cause::Failed("start-up".to_owned()));
+    Startup::Incomplete
+}
+
+/// Counts the runtime's tasks, the first time that it is called, and lets traffic in.
+fn end_start_up(inner: &Inner) {
+    let patience = inner.plan.patience(inner.scope());
+    if !patience.is_zero() {
+        inner.untracked.get_or_init(|| Untracked::new(inner.stages.clone(), patience));
     }
     *inner.startup_hold.lock() = None;
-    Startup::Completed
+}
+
+async fn follow_untracked<T>(inner: &Inner) -> T {
+    match inner.untracked.get() {
+        Some(untracked) => untracked.keep_lowering_baseline().await,
+        None => pending().await,
+    }
 }
 
 /// Reports each change of readiness. The stop has a line of its own.
@@ -62,10 +102,11 @@ async fn report_readiness<T>(inner: &Inner) -> T {
     let child = inner.child_name();
     loop {
         inner.drain.until(Until::Ready(false)).await;
-        let Err(reason) = inner.drain.readiness() else { continue };
+        let Err(reason) = inner.drain.state().readiness() else { continue };
         // What a child inherits is its parent's to report.
-        let is_own = inner.parent.as_ref().is_none_or(|parent| parent.drain.readiness().is_ok())
-            && !inner.drain.state().status().is_stopping();
+        let is_own =
+            inner.parent.as_ref().is_none_or(|parent| parent.drain.state().readiness().is_ok())
+                && !inner.drain.state().status().is_stopping();
         if is_own {
             log!(info, child, "not ready: {reason}");
             inner.notify_systemd(&format!("STATUS=not ready: {reason}\n"));
