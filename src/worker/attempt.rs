@@ -11,16 +11,13 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::backoff::Backoff;
-use super::interruption::is_caused_by_stop;
 use super::job::{Job, Progress, Shared};
 use super::lease::Lease;
 use super::memory::Permanent;
-use super::source::{LeaseLost, Source, Unfinished};
-use super::throttle::FailureStreak;
-use super::unwind::{caught, is_caused_by};
+use super::source::{LeaseLost, Source, Unfinished, caught, causes, is_caused_by};
+use super::throttle::{Backoff, FailureStreak};
 use crate::drain::{Until, WorkKind, adopt, describe_error, printable};
-use crate::{BoxError, Drain, Guard, Phase};
+use crate::{BoxError, Drain, Draining, Guard, Phase};
 
 /// How long a cut handler gets to be dropped. One that takes longer is blocking its thread.
 const ABORT_TIMEOUT: Duration = Duration::from_millis(30);
@@ -244,4 +241,25 @@ async fn settle<Q: Source>(
         };
         let _ = timeout(backoff.after_failure(), deadline_is_near).await;
     }
+}
+
+/// A subprocess can die of a signal before this process has acted on the same signal.
+const SIGNAL_LAG: Duration = Duration::from_millis(250);
+
+pub(super) async fn is_caused_by_stop(drain: &Drain, error: &BoxError) -> bool {
+    let is_stopping = || drain.state().status().is_stopping();
+    if !names_stop_signal(error) {
+        return is_stopping() && is_caused_by::<Draining>(error);
+    }
+    if !is_stopping() {
+        tokio::time::sleep(SIGNAL_LAG).await;
+    }
+    is_stopping()
+}
+
+/// An `ExitStatus` is not an error, so it reaches us only as text, such as "signal: 15 (SIGTERM)".
+fn names_stop_signal(error: &BoxError) -> bool {
+    causes(error)
+        .map(ToString::to_string)
+        .any(|text| text.contains("(SIGTERM)") || text.contains("(SIGINT)"))
 }

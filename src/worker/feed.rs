@@ -15,14 +15,12 @@ use tokio::time::{Instant, sleep, timeout};
 use tower_service::Service;
 
 use super::attempt::{Attempt, Context, NO_ANSWER, QUEUE_TIMEOUT, Started};
-use super::backoff::Backoff;
+use super::handle::{Origin, Settings};
 use super::job::{Job, Progress};
 use super::lease::{Lease, RuntimeWaker};
 use super::memory::Permanent;
-use super::settings::{Origin, Settings};
-use super::source::Source;
-use super::throttle::{FailureStreak, Throttle};
-use super::unwind::{caught, panic_error};
+use super::source::{Source, caught, panic_error};
+use super::throttle::{Backoff, FailureStreak, Throttle};
 use crate::drain::{Until, WorkKind, adopt, describe_error};
 use crate::{BoxError, Drain, Guard};
 

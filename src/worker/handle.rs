@@ -9,9 +9,8 @@ use tower_service::Service;
 use super::feed::Feed;
 use super::job::{Job, Progress};
 use super::memory::{Channel, InMemory};
-use super::settings::{Origin, Settings};
 use super::source::Source;
-use crate::{BoxError, Drain};
+use crate::{BoxError, Drain, Phase};
 
 /// Fetches jobs from a [`Source`], runs them through a handler, and settles them. Await it to run it.
 ///
@@ -139,5 +138,37 @@ impl IntoFuture for Worker {
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}
+
+/// An idle worker asks its queue four times a second, which is cheap and still feels prompt.
+const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub(super) concurrency: usize,
+    pub(super) poll_interval: Duration,
+    pub(super) origin: Origin,
+}
+
+/// Where a worker's jobs come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    Queue,
+    Stream,
+    /// A channel's jobs die with the process, so the worker runs them for as long as it can.
+    Channel,
+}
+
+impl Settings {
+    /// The phase in which the worker stops fetching.
+    pub(super) fn stops_at(self) -> Phase {
+        if self.origin == Origin::Channel { Phase::Cancelling } else { Phase::LameDuck }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { concurrency: 1, poll_interval: DEFAULT_POLL_INTERVAL, origin: Origin::Queue }
     }
 }

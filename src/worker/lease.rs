@@ -8,10 +8,9 @@ use std::time::Duration;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::backoff::Backoff;
 use super::job::Shared;
-use super::source::{LeaseLost, RENEWALS_PER_LEASE, Source};
-use super::unwind::{caught, is_caused_by};
+use super::source::{LeaseLost, RENEWALS_PER_LEASE, Source, caught, is_caused_by};
+use super::throttle::Backoff;
 use crate::BoxError;
 use crate::drain::describe_error;
 

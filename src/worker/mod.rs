@@ -18,18 +18,14 @@
 //! - The **cut** is the deadline, at which handlers that still run are dropped.
 
 mod attempt;
-mod backoff;
 mod feed;
 mod handle;
-mod interruption;
 mod job;
 mod lease;
 mod memory;
 mod repeat;
-mod settings;
 mod source;
 mod throttle;
-mod unwind;
 
 pub use self::handle::Worker;
 pub use self::job::{Job, Progress};

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::backoff::Backoff;
-use super::unwind::{caught, panic_error};
+use super::source::{caught, panic_error};
+use super::throttle::Backoff;
 use crate::drain::{Until, WorkKind, describe_error};
 use crate::sync::Mutex;
 use crate::{BoxError, Drain, Guard, Phase, Tracked};

@@ -5,8 +5,6 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::backoff::Backoff;
-
 /// The size of the first fetch, when nothing is known of the handler yet.
 const FIRST_BATCH: usize = 4;
 /// Fewer failures in a row than this are taken for bad jobs, and not for an outage.
@@ -66,5 +64,24 @@ impl Throttle {
         self.batch = 1;
         std::mem::take(&mut self.has_started)
             .then(|| self.backoff.after_failure().min(LONGEST_OUTAGE_PAUSE))
+    }
+}
+
+/// The first pause is short, because most failures are a single broken connection.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+/// The longest pause bounds how late a recovery is noticed.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Pauses that double after each failure.
+#[derive(Default)]
+pub(super) struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    pub(super) fn after_failure(&mut self) -> Duration {
+        let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(self.failures));
+        self.failures = self.failures.saturating_add(1);
+        pause.min(LONGEST_PAUSE)
     }
 }
