@@ -1,0 +1,6 @@
+//! The checker as people run it, on a service whose flaws are known.
+
+mod findings;
+mod manners;
+mod no_verdict;
+mod rig;
