@@ -89,9 +89,9 @@ impl Reasons {
     }
 
     /// Calls `apply` with whether a reason is maintenance. No reason changes until it returns.
-    pub(super) fn with_maintenance(&self, apply: impl FnOnce(bool)) {
+    pub(super) fn with_maintenance<T>(&self, apply: impl FnOnce(bool) -> T) -> T {
         let reasons = self.0.lock();
-        apply(reasons.iter().any(|(_, reason)| reason.kind == Unready::Maintenance));
+        apply(reasons.iter().any(|(_, reason)| reason.kind == Unready::Maintenance))
     }
 }
 

@@ -325,19 +325,19 @@ impl State {
 
     fn readiness_changed(&self) {
         self.walk(&mut |state| {
-            let was_paused = state.status().is_paused();
-            // Under the lock, the last of two updates that race sees the reasons of both.
-            state.reasons.with_maintenance(|own| {
+            // Under the lock, the last of two updates that race sees the reasons of both, and the
+            // one that changes the bit knows it. That one must wake the workers, or they sleep on.
+            let is_changed = state.reasons.with_maintenance(|own| {
                 if own || state.parent().is_some_and(|parent| parent.status().is_paused()) {
-                    state.status.set(Status::PAUSED);
+                    state.status.set(Status::PAUSED)
                 } else {
-                    state.status.clear(Status::PAUSED);
+                    state.status.clear(Status::PAUSED)
                 }
             });
-            if was_paused == state.status().is_paused() {
-                state.observers().wake_all();
-            } else {
+            if is_changed {
                 state.wake();
+            } else {
+                state.observers().wake_all();
             }
         });
     }

@@ -166,8 +166,9 @@ impl AtomicStatus {
         !self.load().has(bits) && !Status(self.0.fetch_or(bits.0, AcqRel)).has(bits)
     }
 
-    pub(super) fn clear(&self, bits: Status) {
-        self.0.fetch_and(!bits.0, AcqRel);
+    /// Clears bits, and returns whether they were set.
+    pub(super) fn clear(&self, bits: Status) -> bool {
+        Status(self.0.fetch_and(!bits.0, AcqRel)).has(bits)
     }
 }
 

@@ -10,7 +10,7 @@ use super::{driver, process, startup};
 use crate::budget::SetupError;
 use crate::budget::plan::Plan;
 use crate::budget::settings::Budget;
-use crate::drain::{Drain, WorkKind};
+use crate::drain::{Drain, Link, LinkKind, WorkKind};
 use crate::os::signals;
 use crate::os::watchdog::Watchdog;
 use crate::report::{Cause, Report};
@@ -262,8 +262,10 @@ impl Shutdown {
         let Self { inner, stop } = self.clone();
         // The hold is taken before the first poll, so that a parent that stops in between waits.
         let hold = inner.parent.as_ref().and_then(|parent| parent.drain.state().hold());
+        // A child is run in a task, which ends in its parent's stop and is no plain task.
+        let task = inner.parent.as_ref().map(|to| Link::new(to.drain.state(), LinkKind::Task));
         async move {
-            let _hold = hold;
+            let _held = (hold, task);
             startup::serve_once(&inner, startup).await;
             // This guard lets a parent that runs out of time say what it was waiting for.
             let guard = inner.parent.as_ref().and_then(|parent| {

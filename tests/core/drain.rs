@@ -229,3 +229,11 @@ const _: () = {
     is_shareable::<(Drain, tower_drain::Guard, tower_drain::Wait, tower_drain::Dismissed)>();
     is_shareable::<(tower_drain::ReadinessHold, tower_drain::http::ResponseBody<String>)>();
 };
+
+#[tokio::test]
+#[should_panic(expected = "polled after its end")]
+async fn a_tracked_future_that_is_polled_after_its_end_panics() {
+    let mut work = Box::pin(Drain::new().track("export", async {}).unwrap());
+    work.as_mut().await.unwrap();
+    let _ = work.await;
+}

@@ -5,13 +5,15 @@
 mod drain;
 mod sync;
 
+use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Wake, Waker};
 
 use loom::future::block_on;
 use loom::sync::atomic::AtomicBool;
 use loom::thread;
 
-use crate::drain::{Drain, Gate, Link, LinkKind, Phase, Status};
+use crate::drain::{Drain, Gate, Link, LinkKind, Phase, ReadinessHold, Status, Unready, Until};
 
 fn model(scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -129,8 +131,7 @@ fn a_parked_caller_against_start() {
         let drain = Drain::new();
         let mut gate = Gate::new(&drain);
         let starter = thread::spawn(move || drain.start());
-        let never_ready =
-            |_: &mut std::task::Context<'_>| std::task::Poll::<Result<(), ()>>::Pending;
+        let never_ready = |_: &mut Context<'_>| Poll::<Result<(), ()>>::Pending;
         assert!(
             block_on(std::future::poll_fn(|cx| gate.poll_ready(cx, Phase::Draining, never_ready)))
                 .is_ok()
@@ -180,12 +181,39 @@ fn a_pending_request_against_the_cut() {
         let cutter = thread::spawn(move || drain.cut());
         block_on(std::future::poll_fn(|cx| {
             if request.is_cut() {
-                return std::task::Poll::Ready(());
+                return Poll::Ready(());
             }
             request.listen_as_request(cx);
-            std::task::Poll::Pending
+            Poll::Pending
         }));
         cutter.join().unwrap();
         assert_eq!(request.state().in_flight(), 1);
     });
+}
+
+/// Any change of readiness can be the one that notices the end of maintenance.
+#[test]
+fn the_end_of_maintenance_against_a_readiness_hold() {
+    model(|| {
+        let drain = Drain::new();
+        let handle = drain.clone();
+        let holder = thread::spawn(move || handle.hold_readiness("warming up"));
+        let maintenance = ReadinessHold::new(drain.state(), &"compacting", Unready::Maintenance);
+        let worker = std::sync::Arc::new(Woken::default());
+        let mut resumed = drain.until(Until::RESUMED);
+        let waker = Waker::from(worker.clone());
+        assert!(Pin::new(&mut resumed).poll(&mut Context::from_waker(&waker)).is_pending());
+        drop(maintenance);
+        let _hold = holder.join().unwrap();
+        assert!(worker.0.load(Relaxed), "the worker sleeps on");
+    });
+}
+
+#[derive(Default)]
+struct Woken(std::sync::atomic::AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: std::sync::Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
 }

@@ -17,32 +17,10 @@ fn refusal(text: &str) -> String {
 
 #[test]
 fn durations_are_read_as_people_type_them() {
-    let thirty = [
-        "30",
-        "30s",
-        "30S",
-        "30 s",
-        " 30\t\r\n",
-        "\"30s\"",
-        "' 30 '",
-        "“30s”",
-        "+30",
-        "030",
-        "30.0",
-        "30sec",
-        "30 Seconds",
-    ];
-    let more = [
-        "0.5m",
-        ".5M",
-        "0.5 min",
-        "30000ms",
-        "30000 MS",
-        "30000 milliseconds",
-        "\u{feff}30\u{a0}s",
-        "20s 10s",
-    ];
-    for text in [&thirty[..], &more].concat() {
+    let plain = ["30", "30s", "30S", "30 s", "030", "30.0", "30sec", "30 Seconds", "20s 10s"];
+    let wrapped = [" 30\t\r\n", "\"30s\"", "' 30 '"];
+    let other_units = ["0.5m", "0.5M", "0.5 min", "30000ms", "30000 MS"];
+    for text in [&plain[..], &wrapped, &other_units].concat() {
         assert_eq!(text.parse(), Ok(grace(30.0)), "{text:?}");
     }
     for (text, time) in [
@@ -71,10 +49,13 @@ fn nonsense_is_refused_with_the_setting_the_value_and_the_cause() {
         ("1.2.3", "not a duration"),
         ("s", "not a duration"),
         ("-1s", "negative"),
-        ("1,5", "comma"),
+        ("1,5", "not a duration"),
+        ("“30s”", "not a duration"),
+        ("infinity", "not a duration"),
+        ("999999999999y", "too long"),
         ("2y", "longer than a year"),
-        ("99999999999999999999999", "longer than a year"),
-        ("18446744073709551615s 1000ms", "longer than a year"),
+        ("99999999999999999999999", "too many digits"),
+        ("18446744073709551615s 1000ms", "too many digits"),
     ] {
         let message = refusal(text);
         assert!(
@@ -85,7 +66,7 @@ fn nonsense_is_refused_with_the_setting_the_value_and_the_cause() {
     assert!(refusal("grace=1s, gracce=2s").starts_with("gracce=\"2s\": no such time"));
     assert!(refusal("delay=1, Delay=2").contains("twice"));
     assert!(refusal("delay=1,5").contains("delay=1.5s"));
-    assert!(refusal("delay=infinity").contains("only the grace"));
+    assert!(refusal("delay=unbounded").contains("only the grace"));
     assert!(refusal(&"\n\u{1b}x".repeat(9999)).len() < 200);
 }
 
@@ -113,12 +94,14 @@ fn a_budget_that_leaves_no_time_for_work_is_refused() {
 fn every_time_can_come_from_text_or_from_serde() {
     let [one, two, three, four, five] = [1.0, 2.0, 3.0, 4.0, 0.1].map(seconds);
     let budget = grace(60.0).delay(one).closing(two).checkpoint(three).cleanup(four).margin(five);
+    let budget = budget.untracked(one);
     assert_eq!(
-        "Grace = 1m; delay=1\r\nclosing=2, checkpoint=3, cleanup=4, margin=0.1,".parse(),
+        "Grace = 1m; delay=1\r\nclosing=2, checkpoint=3, cleanup=4, margin=0.1, untracked=1,"
+            .parse(),
         Ok(budget.clone())
     );
     let read = |value| serde_json::from_value::<Budget>(value).map_err(|error| error.to_string());
-    let map = json!({"grace": "1m", "delay": 1, "closing": "2", "checkpoint": 3.0, "cleanup": 4, "margin": 0.1});
+    let map = json!({"grace": "1m", "delay": 1, "closing": "2", "checkpoint": 3.0, "cleanup": 4, "margin": 0.1, "untracked": 1});
     assert_eq!(read(map), Ok(budget));
     assert_eq!(
         [read(json!(45)), read(json!("45s")), read(json!({"grace": 45, "delay": null}))],

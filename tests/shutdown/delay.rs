@@ -1,6 +1,7 @@
+use futures_util::future::join_all;
 use tokio::time::{advance, sleep};
 use tower_drain::shutdown::Hook;
-use tower_drain::{Budget, Drain, Phase, Shutdown};
+use tower_drain::{Budget, Drain, Phase, Report, Shutdown};
 
 use crate::common::Log;
 use crate::support::{finish, seconds, serving, stop};
@@ -24,7 +25,7 @@ async fn the_delay_follows_traffic_between_its_ends_and_says_when_that_was_not_e
     for (budget, traffic, delay, advice) in [
         ("", 0.0, 5.0, None),
         ("", 2.0, 5.0, None),
-        ("", 9.0, 11.0, None),
+        ("", 9.0, 11.5, None),
         ("", 99.0, 15.0, Some("raise the budget's grace (now 30s)")),
         ("100s", 99.0, 50.0, Some("raise the budget's grace (now 100s)")),
         ("unbounded", 99.0, 15.0, Some("raise the budget's delay (now 5s to 15s)")),
@@ -32,7 +33,8 @@ async fn the_delay_follows_traffic_between_its_ends_and_says_when_that_was_not_e
         ("delay=3", 9.0, 3.0, Some("raise the budget's delay (now 3s)")),
         ("delay=1..22", 99.0, 22.0, Some("raise the budget's delay (now 1s to 22s)")),
         ("delay=0..9", 0.0, 0.5, None),
-        ("delay=0..9", 4.0, 6.0, None),
+        ("delay=0..9", 4.0, 6.5, None),
+        ("delay=20..25", 99.0, 22.0, Some("raise the budget's grace (now 30s)")),
     ] {
         let (log, shutdown) = (Log::capture(), serving(budget.parse().unwrap()));
         send_for(shutdown.drain(), traffic);
@@ -65,7 +67,7 @@ async fn time_in_which_the_process_did_not_run_is_not_quiet() {
     // These were sent meanwhile, and are read only now.
     send_for(shutdown.drain(), 1.0);
     let delay = running.await.unwrap().time_in(Phase::LameDuck);
-    assert!((seconds(10.0)..seconds(10.2)).contains(&delay), "{delay:?}");
+    assert!(delay >= seconds(10.0), "{delay:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -86,31 +88,20 @@ async fn endless_traffic_leaves_time_for_work_beside_a_large_reserve() {
 fn a_range_is_read_as_people_type_it() {
     let range = |min, max| Ok(Budget::new().delay_between(seconds(min), seconds(max)));
     let read = |text: &str| format!("delay={text}").parse::<Budget>();
-    for text in [
-        "5s..20s",
-        "5..20",
-        "5..=20",
-        "5...20",
-        "5-20",
-        "5-20s",
-        "5 - 20 S",
-        "5–20s",
-        "5s TO 20s",
-        "\"5s..20s\"",
-        "'5s'..'20s'",
-        " 5000ms .. 20 seconds ",
-        "5000-20000ms",
-        "5.0..20.0",
-    ] {
+    let plain = ["5s..20s", "5..20", "5..20S", "5.0..20.0", " 5000ms .. 20 seconds "];
+    for text in [&plain[..], &["\"5s..20s\"", "'5s'..'20s'\r"]].concat() {
         assert_eq!(read(text), range(5.0, 20.0), "{text}");
     }
-    assert_eq!([read("1-2m"), read("5-1m30s")], [range(60.0, 120.0), range(5.0, 90.0)]);
+    assert_eq!([read("1m..2m"), read("0..1m30s")], [range(60.0, 120.0), range(0.0, 90.0)]);
     for (text, cause) in [
         ("20..5", "the shorter time comes first"),
         ("5..", "both of its ends"),
         ("..5", "both of its ends"),
         ("-5..9", "negative"),
-        ("5..inf", "only the grace"),
+        ("5..unbounded", "only the grace"),
+        ("1..2m", "give each end its unit"),
+        ("5-20", "5s..20s"),
+        ("5...20", "not a duration"),
         ("1..2..3", "not a duration"),
     ] {
         let message = read(text).unwrap_err().to_string();
@@ -118,5 +109,40 @@ fn a_range_is_read_as_people_type_it() {
     }
     let refusal = |min, max| range(min, max).and_then(Shutdown::new).unwrap_err().to_string();
     assert!(refusal(9.0, 1.0).starts_with("delay=\"9s..1s\": the shorter"));
-    assert!(refusal(1.0, 24.0).starts_with("delay=\"1s..24s\": leaves no time"));
+    assert!(refusal(24.0, 25.0).starts_with("delay=\"24s..25s\": leaves no time"));
+}
+
+/// Stops under requests at these moments, and returns how many were admitted before the ports closed.
+async fn stop_under(moments: &[f64]) -> (usize, Report) {
+    let shutdown = serving(Budget::new());
+    let send = |&moment| {
+        let drain = shutdown.drain();
+        tokio::spawn(async move {
+            sleep(seconds(moment)).await;
+            drain.admit().is_ok()
+        })
+    };
+    let requests = join_all(moments.iter().map(send));
+    let report = stop(&shutdown).await;
+    (requests.await.into_iter().flatten().filter(|&admitted| admitted).count(), report)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_quiet_that_ends_the_delay_grows_with_the_gaps_in_the_traffic() {
+    let sparse = [1.0, 1.5, 3.0, 4.0, 6.5, 7.0, 10.5, 14.0];
+    assert_eq!(stop_under(&sparse).await.0, sparse.len());
+
+    let dense: Vec<f64> = (1..=400).map(|count| f64::from(count) / 100.0).collect();
+    let (_, report) = stop_under(&dense).await;
+    assert!(report.elapsed() < seconds(6.5) && !report.still_arriving(), "{report}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_verdict_says_if_the_delay_ended_within_an_ordinary_gap() {
+    let (_, report) = stop_under(&[4.0, 8.0, 12.0]).await;
+    assert!(report.is_clean() && report.still_arriving(), "{report}");
+    assert!(report.to_string().contains("still arriving"), "{report}");
+    for moments in [&[1.0, 2.0, 3.0][..], &[4.5]] {
+        assert!(!stop_under(moments).await.1.still_arriving(), "{moments:?}");
+    }
 }

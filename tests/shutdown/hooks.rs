@@ -1,3 +1,4 @@
+use tokio::time::sleep;
 use tower_drain::shutdown::{Hook, HookOutcome};
 use tower_drain::{Budget, Phase, Report};
 
@@ -90,7 +91,7 @@ async fn work_before_the_close_extends_the_delay_within_the_budget() {
         let (drain, leave) = (shutdown.drain(), Events::new().hook("left", takes));
         let hook = Hook::new(async move {
             leave.await;
-            assert!(drain.readiness().is_err() && drain.admit().is_ok());
+            assert!(drain.readiness().is_err() && drain.phase() == Phase::LameDuck);
         });
         shutdown
             .before_close("cluster", reserve.map(seconds).into_iter().fold(hook, Hook::reserve));
@@ -115,4 +116,31 @@ async fn an_error_is_reported_with_its_causes() {
         outcomes(&report),
         [("client", HookOutcome::Failed("invalid URI: invalid uri character".into()))]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reserve_is_no_limit_under_an_unbounded_budget() {
+    let (shutdown, events) = (serving(Budget::new().unbounded()), Events::new());
+    shutdown.close("traces", Hook::new(events.hook("flushed", 60.0)).reserve(seconds(1.0)));
+    assert!(stop(&shutdown).await.is_clean());
+    assert_eq!(events.all().await, ["flushed at 65"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_hook_runs_if_its_turn_has_not_passed_and_is_a_failure_if_it_has() {
+    let (log, shutdown, events) = (Log::capture(), shutdown(), Events::new());
+    shutdown.server("http", sleep(seconds(9.0))).stop("test");
+    let running = tokio::spawn(shutdown.run());
+    sleep(seconds(2.0)).await;
+    shutdown.before_close("in the delay", events.hook("left", 0.0));
+    sleep(seconds(5.0)).await;
+    shutdown.before_close("after the delay", events.hook("never", 0.0));
+    shutdown.close("under the server", events.hook("closed", 0.0));
+    let report = running.await.unwrap();
+    assert_eq!(events.all().await, ["left at 5", "closed at 9"]);
+    assert!(report.to_string().contains("after the delay failed: never ran"), "{report}");
+    assert!(!report.is_clean());
+
+    shutdown.close_first("after the verdict", async {});
+    assert_eq!(log.lines("after the verdict failed: never ran").len(), 1);
 }

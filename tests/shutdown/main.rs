@@ -16,4 +16,5 @@ mod stages;
 mod support;
 #[cfg(feature = "tokio-util")]
 mod trackers;
+mod untracked;
 mod verdict;

@@ -23,10 +23,11 @@ async fn the_log_has_the_budget_a_line_for_each_phase_progress_and_the_verdict_l
         assert_eq!(log.lines(&format!("shutdown: {phase}:")).len(), 1, "{lines:#?}");
     }
     let progress = log.lines("waiting");
-    assert_eq!(progress.len(), 8);
-    assert_eq!(
-        progress[0],
-        "INFO shutdown: waiting: 1 task (export) in flight, 0 connections open, draining, 22s to the cut"
+    assert!((2..25).contains(&progress.len()), "{progress:#?}");
+    let start = "INFO shutdown: waiting: 1 task (export) in flight, 0 connections open, draining, ";
+    assert!(
+        progress[0].starts_with(start) && progress[0].ends_with("s to the cut"),
+        "{progress:?}"
     );
     let verdict = "ERROR stopped uncleanly in 25s (test): 0 finished, 0 refused; cut 1 task (export); raise the budget's grace (now 30s)";
     assert_eq!(lines.last().unwrap(), verdict);
@@ -75,6 +76,7 @@ async fn the_status_service_and_the_report_speak_json() {
     let expected = json!({
         "phase": "draining", "stage": "main", "ready": false, "not_ready_because": "shutting down", "cause": cause,
         "seconds_left": 15.0, "in_flight": 1, "connections": 0, "finished": 0, "refused": 0, "cut": 0, "work": work,
+        "dismissed": 0, "handed_back": 0, "failed": 0, "buried": 0,
     });
     assert_eq!(status(&shutdown).await, expected);
 

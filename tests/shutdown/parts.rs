@@ -166,3 +166,31 @@ async fn maintenance_waits_for_requests_but_not_for_the_tasks_of_a_shutdown() {
     drop(request);
     assert!(tokio::time::timeout(seconds(9.0), maintenance.idle()).await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_start_up_runs_even_if_the_stop_is_running_already() {
+    let shutdown = shutdown();
+    tokio::spawn(shutdown.run());
+    sleep(seconds(1.0)).await;
+    let startup = async {
+        assert!(shutdown.drain().readiness().is_err());
+        shutdown.close("pool", async {});
+        fails().await
+    };
+    let report = tokio::time::timeout(seconds(9.0), shutdown.run_with(startup)).await.unwrap();
+    assert_eq!((failures(&report), report.hooks().len()), (vec![("start-up", "broken")], 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_background_task_can_loop_for_ever() {
+    let (shutdown, events) = (serving(Budget::new()), Events::new());
+    let ticks = events.clone();
+    shutdown.background("refresh", async move {
+        loop {
+            sleep(seconds(2.0)).await;
+            ticks.note("refreshed");
+        }
+    });
+    assert!(stop(&shutdown).await.is_clean());
+    assert_eq!(events.all().await, ["refreshed at 2", "refreshed at 4"]);
+}

@@ -71,3 +71,12 @@ async fn tasks_that_outlast_the_deadline_are_counted_as_cut() {
     let report = stop(shutdown.tracker("emails", &tracker)).await;
     assert!(report.to_string().contains("cut 2 tasks (emails x2); raise"), "{report}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_token_for_each_request_leaves_nothing_behind() {
+    let drain = shutdown().drain();
+    let take_and_drop = || drop(drain.cancellation_token(Phase::Cancelling));
+    take_and_drop();
+    let kept = allocation_counter::measure(|| (0..1000).for_each(|_| take_and_drop()));
+    assert_eq!(kept.bytes_current, 0);
+}

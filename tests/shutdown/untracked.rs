@@ -1,0 +1,165 @@
+//! Work that was given to a plain `tokio::spawn`.
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tower_drain::net::Connection;
+use tower_drain::{Budget, Phase, Report, Shutdown};
+
+use crate::support::{Events, forever, seconds, serving, shutdown, work_for};
+
+/// A service with no delay, that waits for plain tasks as that of a process does.
+fn service() -> Shutdown {
+    serving(Budget::new().delay(seconds(0.0)).untracked(seconds(5.0)))
+}
+
+async fn start(shutdown: &Shutdown) -> JoinHandle<Report> {
+    let running = tokio::spawn(shutdown.run());
+    sleep(seconds(0.001)).await;
+    running
+}
+
+async fn stop(shutdown: &Shutdown, running: JoinHandle<Report>) -> Report {
+    shutdown.stop("test");
+    let report = running.await.unwrap();
+    assert!(report.is_clean(), "{report}");
+    report
+}
+
+/// Stops the service under one job of 3 s, and checks that the hooks wait for it.
+async fn expect_a_job_to_be_awaited(shutdown: &Shutdown, running: JoinHandle<Report>) {
+    let events = Events::new();
+    tokio::spawn(events.hook("job", 3.0));
+    shutdown.close("pool", events.hook("closed", 0.0));
+    assert_eq!(stop(shutdown, running).await.untracked(), 0);
+    assert_eq!(events.all().await, ["job at 3", "closed at 3"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plain_task_ends_before_the_hooks_and_one_from_start_up_is_not_awaited() {
+    let shutdown = service();
+    tokio::spawn(forever());
+    let running = start(&shutdown).await;
+    expect_a_job_to_be_awaited(&shutdown, running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_service_does_not_wait() {
+    let shutdown = service();
+    let running = shutdown.run_with(async {
+        sleep(seconds(1.0)).await;
+        tokio::spawn(forever());
+    });
+    let signal = sleep(seconds(2.0)).map(|()| shutdown.stop("test"));
+    let (report, ()) = tokio::join!(running, signal);
+    assert_eq!((report.elapsed(), report.untracked()), (seconds(0.0), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_outlasts_the_wait_is_counted_and_the_exit_is_clean() {
+    let shutdown = service();
+    let running = start(&shutdown).await;
+    tokio::spawn(forever());
+    let report = stop(&shutdown, running).await;
+    assert!((seconds(5.0)..seconds(6.0)).contains(&report.elapsed()), "{report}");
+    assert!(report.to_string().ends_with(", 1 untracked") && report.untracked() == 1, "{report}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_request_and_each_task_that_ends_renews_the_wait_until_the_cut() {
+    let (shutdown, events) = (service(), Events::new());
+    let running = start(&shutdown).await;
+    work_for(&shutdown.drain(), 8.0);
+    for time in [12.0, 16.0, 20.0, 24.0, 28.0] {
+        tokio::spawn(sleep(seconds(time)));
+    }
+    shutdown.close("pool", events.hook("closed", 0.0));
+    assert_eq!(stop(&shutdown, running).await.untracked(), 1);
+    assert_eq!(events.all().await, ["closed at 25"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tasks_that_come_and_go_for_ever_do_not_renew_the_wait() {
+    let shutdown = service();
+    let running = start(&shutdown).await;
+    tokio::spawn(async {
+        loop {
+            sleep(seconds(0.5)).await;
+            tokio::spawn(sleep(seconds(0.1)));
+        }
+    });
+    assert!(stop(&shutdown, running).await.elapsed() < seconds(6.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_a_hook_closes_is_not_counted_and_a_quiet_delay_is_all_that_it_costs() {
+    let shutdown = serving(Budget::new().untracked(seconds(5.0)));
+    let running = start(&shutdown).await;
+    let (pool, closed) = oneshot::channel::<()>();
+    tokio::spawn(closed.then(|_| sleep(seconds(0.02))));
+    shutdown.close("pool", async { drop(pool) });
+    let report = stop(&shutdown, running).await;
+    assert!(report.untracked() == 0 && report.elapsed() < seconds(5.5), "{report}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn older_jobs_and_pooled_connections_do_not_hide_a_job() {
+    let shutdown = service();
+    tokio::spawn(forever());
+    let running = start(&shutdown).await;
+    for _ in 0..9 {
+        tokio::spawn(sleep(seconds(59.9)));
+    }
+    sleep(seconds(60.0)).await;
+    expect_a_job_to_be_awaited(&shutdown, running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_warm_up_that_has_ended_does_not_hide_a_job() {
+    let shutdown = service();
+    tokio::spawn(sleep(seconds(10.0)));
+    let running = start(&shutdown).await;
+    sleep(seconds(60.0)).await;
+    expect_a_job_to_be_awaited(&shutdown, running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn our_own_tasks_neither_hide_a_job_nor_are_taken_for_one() {
+    let shutdown = service();
+    let (handle, drain) = (shutdown.clone(), shutdown.drain());
+    let running = tokio::spawn(shutdown.run_with(async move {
+        // These end in the stop.
+        handle.task("flush", drain.reached(Phase::LameDuck));
+        tokio::spawn(Shutdown::child(&drain, "tenant", Budget::new()).unwrap().run());
+        drain.child().spawn("export", drain.reached(Phase::LameDuck)).unwrap();
+    }));
+    sleep(seconds(0.001)).await;
+    // These outlast the wait.
+    shutdown.admin("admin", forever()).background("refresh", forever());
+    shutdown.check("cache", || sleep(seconds(1.9)));
+    expect_a_job_to_be_awaited(&shutdown, running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_task_of_a_connection_does_not_keep_the_hooks() {
+    let (shutdown, events) = (service(), Events::new());
+    let running = start(&shutdown).await;
+    let connection = Connection::new(&shutdown.drain(), tokio::io::empty());
+    tokio::spawn(sleep(seconds(4.0)).map(|()| drop(connection)));
+    shutdown.close("pool", events.hook("closed", 0.0));
+    assert_eq!(stop(&shutdown, running).await.untracked(), 0);
+    assert_eq!(events.all().await, ["closed at 1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_awaited_if_it_is_turned_off_or_the_runtime_is_shared() {
+    let parent = service();
+    let child = Shutdown::child(&parent.drain(), "tenant", Budget::new()).unwrap();
+    for shutdown in [Shutdown::new("untracked=0".parse().unwrap()).unwrap(), shutdown(), child] {
+        let running = start(&shutdown).await;
+        tokio::spawn(forever());
+        let report = stop(&shutdown, running).await;
+        assert_eq!((report.elapsed(), report.untracked()), (seconds(0.0), 0));
+    }
+}
