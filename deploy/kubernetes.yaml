@@ -17,9 +17,17 @@ spec:
     spec:
       # There is no preStop sleep: the service waits for the load balancer itself.
       terminationGracePeriodSeconds: 45
+      # This and the container's context meet the `restricted` Pod Security level.
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65534
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: web
           image: app:1
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           env:
             - {name: DRAIN_GRACE, value: 45s}
           ports:

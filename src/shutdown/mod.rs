@@ -1,14 +1,7 @@
 //! The whole stop: signals, the wait for the load balancer, one deadline, clean-up, an exit code.
 //!
 //! [`Shutdown`] drives a [`Drain`](crate::Drain) through its phases within a [`Budget`], and ends
-//! with a [`Report`]. These terms are used throughout:
-//!
-//! - The *grace* is the time from the stop signal to the platform's SIGKILL.
-//! - The *delay* is the time for which requests are still served while readiness fails, so that
-//!   the load balancer can notice.
-//! - The *cut* is the deadline at which work that is still running is dropped.
-//! - A *hook* is one step of the clean-up, such as closing a database pool.
-//! - The *verdict* is the last line of the log. It says whether anything was lost.
+//! with a [`Report`]. The [crate's page](crate#terms) defines the terms.
 
 mod hook;
 mod stages;
