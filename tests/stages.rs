@@ -1,4 +1,4 @@
-//! Signals the `whole_service` example under load.
+//! Signals whole services, and checks the order in which their parts stop.
 #![cfg(unix)]
 
 mod common;
@@ -71,4 +71,15 @@ async fn a_whole_service_stops_in_order_and_loses_nothing() {
     service.assert_order(&[&workers, "shipped order", "database closed"]);
     service.assert_order(&["receipt sent", "database closed"]);
     assert_eq!(output.matches("receipt sent").count(), shipped.len());
+}
+
+#[tokio::test]
+async fn with_default_settings_a_plain_spawn_ends_before_the_hooks() {
+    for kind in ["serve", "axum"] {
+        let mut server = Process::example("drill_server", &[kind], &[]);
+        assert_eq!(get(server.address().await, "/plain/spawn?ms=2500").await.unwrap().0, 202);
+        server.stop_cleanly().await;
+        server.assert_order(&["background done", "database closed"]);
+        assert!(server.printed("stopped cleanly").await.ends_with("refused"));
+    }
 }

@@ -239,3 +239,35 @@ pub(crate) fn longer_delay(plan: &Plan, scope: Scope) -> String {
         _ => format!("raise {DELAY_VARIABLE} (now {})", plan.delay),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::{Cause, Observed};
+
+    const STREAM: Name = (WorkKind::Request, std::borrow::Cow::Borrowed("GET /chat"));
+
+    fn verdict(tally: Tally) -> String {
+        let observed = Observed { more_time: Some("raise it".to_owned()), ..Observed::default() };
+        Report::new(Cause::Parent, tally, observed).to_string()
+    }
+
+    #[test]
+    fn a_longer_grace_is_advised_unless_all_that_was_cut_is_unmarked_streams() {
+        for (cut, is_advised) in [(1, false), (2, false), (3, true)] {
+            let unmarked = [(STREAM, 2)].into();
+            let line = verdict(Tally { cut: [(STREAM, cut)].into(), unmarked, ..Tally::default() });
+            assert_eq!(line.ends_with("raise it"), is_advised, "{line}");
+        }
+    }
+
+    #[test]
+    fn what_did_not_finish_is_counted_apart_and_leaves_the_stop_clean() {
+        let mut tally = Tally::default();
+        let counts = &mut tally.in_stop;
+        (counts.dismissed, counts.handed_back, counts.failed, counts.buried) = (1, 2, 4, 3);
+        let line = verdict(tally);
+        let counts = "0 finished, 0 refused, 1 dismissed, 2 handed back, 4 failed, 3 buried";
+        assert!(line.starts_with("stopped cleanly") && line.ends_with(counts), "{line}");
+    }
+}

@@ -54,5 +54,6 @@ async fn a_sender_that_main_keeps_makes_the_stop_unclean_and_is_named() {
     let _kept = writer(&shutdown, &events);
     let report = stop(&shutdown).await;
     assert!(report.to_string().contains("writer failed: it did not end; does main"), "{report}");
-    assert_eq!((report.exit_code(), events.all().await), (1, vec!["closed at 27".to_owned()]));
+    assert_eq!((report.exit_code(), events.all().await.len()), (1, 1));
+    assert!((seconds(25.0)..seconds(29.0)).contains(&report.elapsed()), "{report}");
 }

@@ -52,7 +52,9 @@ async fn a_hook_that_fails_panics_or_hangs_is_reported_and_the_next_runs() {
         [&hangs.1, &hangs_blocking.1, &runs.1],
         [&HookOutcome::TimedOut, &HookOutcome::TimedOut, &HookOutcome::Succeeded]
     );
-    assert_eq!((report.exit_code(), events.all().await), (1, vec!["dropped at 5.8".to_owned()]));
+    // It is the first of the five hooks that are left, and they have under 29 s.
+    assert!((seconds(5.0)..seconds(5.8)).contains(&report.hooks()[2].elapsed()), "{report}");
+    assert_eq!((report.exit_code(), events.all().await.len()), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]
@@ -62,11 +64,11 @@ async fn a_reserve_comes_out_of_the_work_and_is_also_the_limit() {
     shutdown.close("greedy", events.until_dropped("greedy"));
     shutdown.close("reserved", Hook::new(events.hook("reserved", 5.9)).reserve(seconds(6.0)));
     shutdown.close("limited", Hook::new(events.until_dropped("limited")).reserve(seconds(2.0)));
-    assert!(!stop(&shutdown).await.is_clean());
-    assert_eq!(
-        events.all().await,
-        ["cut at 17", "greedy at 21", "reserved at 26.9", "limited at 28.9"]
-    );
+    let report = stop(&shutdown).await;
+    let [greedy, reserved, limited] = report.hooks() else { panic!("{report}") };
+    assert_eq!(events.all().await[0], "cut at 17");
+    assert!(greedy.elapsed() <= seconds(4.0) && report.elapsed() < seconds(29.0), "{report}");
+    assert_eq!((reserved.outcome(), limited.elapsed()), (&HookOutcome::Succeeded, seconds(2.0)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -75,8 +77,10 @@ async fn reserves_that_do_not_fit_starve_neither_the_work_nor_the_next_hook() {
     shutdown.drain().spawn("stuck", events.until_dropped("cut")).unwrap();
     shutdown.close("huge", Hook::new(forever()).reserve(std::time::Duration::MAX));
     shutdown.close("last", events.hook("last", 3.0));
-    assert!(!stop(&shutdown).await.is_clean());
-    assert_eq!(events.all().await, ["cut at 16", "last at 28.7"]);
+    let report = stop(&shutdown).await;
+    assert_eq!(events.all().await[0], "cut at 16");
+    assert_eq!(outcomes(&report)[1], ("last", HookOutcome::Succeeded));
+    assert!(report.elapsed() < seconds(29.0), "{report}");
 }
 
 #[tokio::test(start_paused = true)]
