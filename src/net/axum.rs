@@ -1,10 +1,12 @@
+//! What lets a listener and the layer fit `axum::serve`.
+
 use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
-use axum::body::Body;
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{ConnectInfo, Request};
 use axum::middleware::AddExtension;
 use axum::response::Response;
@@ -17,15 +19,16 @@ use tower_service::Service;
 
 use super::connection::Connection;
 use super::listener::Listener;
-use crate::Drain;
-use crate::http::{DrainService, ResponseBody};
-use crate::socket::accept::{Accept, Sealed};
+use crate::http::DrainService;
+use crate::socket::accept::{Accept, Source};
+use crate::{BoxError, Drain};
 
 impl<L: Accept> axum::serve::Listener for Listener<L> {
     type Io = Connection<L::Io>;
     type Addr = L::Addr;
 
     fn accept(&mut self) -> impl Future<Output = (Self::Io, Self::Addr)> + Send {
+        self.count_signal_task();
         Listener::accept(self)
     }
 
@@ -114,8 +117,10 @@ pin_project! {
     }
 }
 
-impl<S: Service<Request, Response = Response<ResponseBody<Body>>>> Service<Request>
-    for WithAxumBody<S>
+impl<S, B> Service<Request> for WithAxumBody<S>
+where
+    S: Service<Request, Response = Response<B>>,
+    B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Response = Response;
     type Error = S::Error;
@@ -132,7 +137,11 @@ impl<S: Service<Request, Response = Response<ResponseBody<Body>>>> Service<Reque
     }
 }
 
-impl<F: Future<Output = Result<Response<ResponseBody<Body>>, E>>, E> Future for WithAxumBody<F> {
+impl<F, B, E> Future for WithAxumBody<F>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
     type Output = Result<Response, E>;
 
     #[inline]
@@ -174,15 +183,18 @@ impl<L: serve::Listener<Addr: Clone + fmt::Debug + 'static>> Accept for AxumList
     type Addr = L::Addr;
 }
 
-impl<L: serve::Listener<Addr: Clone>> Sealed<L::Io, L::Addr> for AxumListener<L> {
+impl<L: serve::Listener<Addr: Clone>> Source for AxumListener<L> {
+    type Stream = L::Io;
+    type Peer = L::Addr;
+
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Accepted<L>>> {
         let (listener, accepted) = ready!(self.accepting.as_mut().poll(cx));
         self.accepting = accept(listener);
         Poll::Ready(Ok(accepted))
     }
 
-    fn accept_now(&self) -> Option<io::Result<Accepted<L>>> {
-        None
+    fn accept_now(&self) -> io::Result<Accepted<L>> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn address(&self) -> io::Result<L::Addr> {

@@ -1,13 +1,14 @@
-//! What happens when a stock server closes a connection. `written_before` is the output before the
-//! stop, if there is a stop.
+//! What happens when a stock server closes a connection. It has `waits` only in a stop.
 
 use std::any::Any;
 use std::io::Read;
 
-use super::traffic::Wire;
-use super::traffic::{Claim, Response, Traffic};
+use super::http2::Http2;
+use super::traffic::{Claim, Response, Traffic, Wire};
 use super::uncounted::UNCOUNTED;
-use crate::drain::{Event, State};
+use super::waits::Waits;
+use crate::Phase;
+use crate::drain::{Event, State, WorkKind};
 use crate::socket::kernel;
 use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger, UNDELIVERED};
 use crate::socket::side::starts_a_request;
@@ -20,19 +21,18 @@ const REFUSAL: &[u8] =
 /// hyper closes an idle HTTP/1 connection without reading it first, so a request may be waiting.
 pub(super) fn refuse_unread_request(
     traffic: &mut Traffic,
-    written_before: Option<u64>,
+    waits: &Waits,
     state: &State,
     io: &dyn Any,
 ) {
-    let is_idle = written_before == Some(traffic.written)
+    let is_idle = waits.written_before == traffic.written
         && matches!(
             (&traffic.wire, &traffic.response),
             (Wire::Preface(0) | Wire::Http1, Response::Unknown)
         )
         && !(traffic.is_shut_down || traffic.is_blocked || traffic.has_read_since_writing);
-    let (Some(socket), mut input) = (kernel::socket_of(io).filter(|_| is_idle), [0; 24]) else {
-        return;
-    };
+    let Some(socket) = kernel::socket_of(io).filter(|_| is_idle) else { return };
+    let mut input = [0; 24];
     let Ok(count @ 1..) = (&*socket).read(&mut input) else { return };
     let is_http1 = starts_a_request(&input[..count]) && !input.starts_with(b"PRI ");
     let is_refused = is_http1 && socket.send(REFUSAL).is_ok_and(|count| count == REFUSAL.len());
@@ -41,8 +41,19 @@ pub(super) fn refuse_unread_request(
     state.record(if is_refused { Event::Refused } else { Event::TooLate });
 }
 
-/// Reports what the cut has lost, in case no guard does.
-pub(super) fn record_losses(traffic: &Traffic, state: &State) {
+/// Reports what the close has lost, in case no guard does.
+pub(super) fn record_losses(traffic: &Traffic, waits: Option<&Waits>, state: &State, io: &dyn Any) {
+    // hyper stops reading when it is told to shut down, if it has nothing more to write.
+    if traffic.is_shut_down
+        && state.status().reached(Phase::Closing)
+        && waits.is_some_and(|waits| waits.is_in_an_upload(traffic))
+        && (traffic.wants_input || kernel::unread(io) > 0)
+    {
+        state.record_cut(Some((WorkKind::Connection, "upload not read".into())));
+    }
+    for _ in 0..traffic.http2().map_or(0, Http2::unanswered_excused) {
+        state.record(Event::TooLate);
+    }
     match (traffic.claim(), &traffic.wire) {
         _ if !state.status().is_cut() || traffic.is_shut_down => {}
         (Claim::Running, _) => state.record_suspected(&UNCOUNTED),
@@ -56,20 +67,25 @@ pub(super) fn record_losses(traffic: &Traffic, state: &State) {
 /// How the socket has to linger, if at all.
 pub(super) fn linger(
     traffic: &Traffic,
-    written_before: Option<u64>,
+    waits: Option<&Waits>,
     state: &State,
+    io: &dyn Any,
 ) -> Option<Linger> {
     let status = state.status();
     let is_broken =
         matches!(traffic.response, Response::Broken) || (status.is_cut() && !traffic.is_shut_down);
     let (timeouts, is_request): (_, Option<IsRequest>) = match traffic.wire {
         _ if traffic.was_refused => (LingerTimeouts::AFTER_RESPONSE, None),
+        // The response came before the end of the upload, and a reset could overtake it.
+        Wire::Http1 if !status.is_stopping() && kernel::unread(io) > 0 => {
+            (LingerTimeouts::AFTER_RESPONSE, None)
+        }
         _ if !status.is_stopping() => (LingerTimeouts::NONE, None),
         _ if traffic.is_upgraded() => (LingerTimeouts::AFTER_IDLING, None),
         Wire::Http2(_) | Wire::Opaque if traffic.owed >= BULK => (LingerTimeouts::AFTER_BULK, None),
         Wire::Http2(_) if traffic.owed == 0 => (LingerTimeouts::NONE, None),
         Wire::Http2(_) | Wire::Opaque => (LingerTimeouts::AFTER_IDLING, None),
-        _ if written_before.is_some_and(|before| traffic.owed > before) => {
+        _ if waits.is_some_and(|waits| traffic.owed > waits.written_before) => {
             (LingerTimeouts::AFTER_RESPONSE, Some(starts_a_request))
         }
         _ => (LingerTimeouts::AFTER_IDLING, Some(|_| true)),
@@ -77,6 +93,6 @@ pub(super) fn linger(
     let close = Close::new(is_broken, traffic.is_upgraded() && status.is_stopping());
     // A broken response is in the report already, and nothing makes it whole.
     let owed = if is_broken && status.is_cut() { 0 } else { traffic.owed };
-    (status.is_stopping() || is_broken || traffic.was_refused || owed > INITIAL_WINDOW)
+    (status.is_stopping() || is_broken || !timeouts.limit.is_zero() || owed > INITIAL_WINDOW)
         .then_some(Linger { written: traffic.written, owed, close, timeouts, is_request })
 }

@@ -1,5 +1,7 @@
 //! What runs around each operation on a stock server's connection.
 
+//! The IO that a stock server gets, and what runs around each operation on it.
+
 use std::any::Any;
 use std::fmt;
 use std::io::{self, IoSlice};
@@ -11,8 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::close;
-use super::traffic::Wire;
-use super::traffic::{Claim, Response, Traffic};
+use super::traffic::{Claim, Response, Traffic, Wire};
 use super::uncounted::Uncounted;
 use super::waits::{Intake, Waits};
 use crate::drain::{Link, LinkKind, State, Watcher};
@@ -36,12 +37,7 @@ use crate::{Drain, Phase};
 pub struct Connection<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> {
     /// This is `None` only while being dropped.
     io: Option<IO>,
-    tracker: Tracker,
-}
-
-enum Tracker {
-    /// The server hides its connections, so the IO has to work out what it owes.
-    Stock(Box<Lifecycle>),
+    lifecycle: Box<Lifecycle>,
 }
 
 const TAKEN: &str = "only drop takes the IO";
@@ -49,11 +45,21 @@ const TAKEN: &str = "only drop takes the IO";
 impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Connection<IO> {
     /// Counts `io` as a connection of `drain`. A [`Listener`](super::Listener) does this for you.
     pub fn new(drain: &Drain, io: IO) -> Self {
-        Self::stock(Lifecycle::new(drain.state()), io)
+        Self { io: Some(io), lifecycle: Lifecycle::new(drain.state()) }
     }
 
-    pub(super) fn stock(lifecycle: Lifecycle, io: IO) -> Self {
-        Self { io: Some(io), tracker: Tracker::Stock(Box::new(lifecycle)) }
+    /// For a listener's connection, which may hold a request before it is first polled.
+    pub(super) fn accepted(
+        drain: &Drain,
+        io: IO,
+        unread: watch::Receiver<()>,
+        is_graceful: bool,
+    ) -> Self {
+        let mut lifecycle = Lifecycle::new(drain.state());
+        lifecycle.unread = Some(unread);
+        lifecycle.admitting = Some(Link::new(drain.state(), LinkKind::Admitting));
+        lifecycle.traffic.is_never_told = !is_graceful;
+        Self { io: Some(io), lifecycle }
     }
 
     /// The IO beneath.
@@ -64,12 +70,9 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Connection<IO> {
 
     /// Comes before every operation, and fails if the connection has been ended.
     #[inline]
-    fn begin(&mut self, side: Side, cx: &mut Context<'_>) -> io::Result<(&mut IO, &mut Tracker)> {
-        let io = self.io.as_mut().expect(TAKEN);
-        match &mut self.tracker {
-            Tracker::Stock(lifecycle) => lifecycle.before(side, cx)?,
-        }
-        Ok((io, &mut self.tracker))
+    fn begin(&mut self, side: Side, cx: &mut Context<'_>) -> io::Result<(&mut IO, &mut Lifecycle)> {
+        self.lifecycle.before(side, cx)?;
+        Ok((self.io.as_mut().expect(TAKEN), &mut self.lifecycle))
     }
 
     #[inline]
@@ -79,11 +82,10 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Connection<IO> {
         bufs: &[IoSlice<'_>],
         write: impl FnOnce(Pin<&mut IO>, &mut Context<'_>) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        let (io, tracker) = self.begin(Side::Write, cx)?;
+        let (io, lifecycle) = self.begin(Side::Write, cx)?;
         let result = write(Pin::new(io), cx);
-        match tracker {
-            Tracker::Stock(lifecycle) => lifecycle.after_write(bufs, &result, cx, io)?,
-        }
+        lifecycle.traffic.note_write(bufs, &result);
+        lifecycle.after(Side::Write, cx, io)?;
         result
     }
 }
@@ -95,14 +97,14 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncRead for Connecti
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let ((io, tracker), before) = (self.begin(Side::Read, cx)?, buf.filled().len());
+        let (io, lifecycle) = self.begin(Side::Read, cx)?;
+        let before = buf.filled().len();
         let result = Pin::new(&mut *io).poll_read(cx, buf);
-        let input = &buf.filled()[before..];
-        match tracker {
-            Tracker::Stock(lifecycle) => {
-                lifecycle.after_read(input, result.is_pending(), cx, io)?
-            }
+        lifecycle.traffic.wants_input = result.is_pending();
+        if buf.filled().len() > before {
+            lifecycle.note_input(&buf.filled()[before..]);
         }
+        lifecycle.after(Side::Read, cx, io)?;
         result
     }
 }
@@ -134,28 +136,25 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncWrite for Connect
     /// hyper may do nothing but flush while a handler runs, so a stop has to show here too.
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let (io, tracker) = self.begin(Side::Write, cx)?;
+        let (io, lifecycle) = self.begin(Side::Write, cx)?;
         ready!(Pin::new(&mut *io).poll_flush(cx))?;
-        Poll::Ready(match tracker {
-            Tracker::Stock(lifecycle) => lifecycle.after_flush(cx, io),
-        })
+        if let Response::Known { has_ended: true, .. } = lifecycle.traffic.response {
+            lifecycle.traffic.response = Response::Unknown;
+        }
+        Poll::Ready(lifecycle.after(Side::Write, cx, io))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let (io, tracker) = self.begin(Side::Write, cx)?;
-        match tracker {
-            Tracker::Stock(lifecycle) => lifecycle.before_shutdown(io),
-        }
+        let (io, lifecycle) = self.begin(Side::Write, cx)?;
+        lifecycle.refuse_unread_request(io);
+        lifecycle.traffic.is_shut_down = true;
         Pin::new(io).poll_shutdown(cx)
     }
 }
 
 impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> Drop for Connection<IO> {
     fn drop(&mut self) {
-        match (&mut self.tracker, self.io.take()) {
-            (Tracker::Stock(lifecycle), Some(io)) => lifecycle.close(io),
-            (_, None) => {}
-        }
+        self.lifecycle.close(Box::new(self.io.take().expect(TAKEN)));
     }
 }
 
@@ -167,7 +166,8 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + fmt::Debug + 'static> fmt::Debu
     }
 }
 
-pub(super) struct Lifecycle {
+/// All of a connection that does not depend on its type of IO.
+struct Lifecycle {
     link: Link,
     watchers: [Watcher; 2],
     inbox: Inbox,
@@ -182,8 +182,8 @@ pub(super) struct Lifecycle {
 }
 
 impl Lifecycle {
-    pub(super) fn new(state: &Arc<State>) -> Self {
-        Self {
+    fn new(state: &Arc<State>) -> Box<Self> {
+        Box::new(Self {
             link: Link::new(state, LinkKind::Connection),
             watchers: [Watcher::new(state), Watcher::new(state)],
             inbox: Inbox::default(),
@@ -192,22 +192,11 @@ impl Lifecycle {
             unread: None,
             admitting: None,
             waits: None,
-        }
-    }
-
-    /// For a listener's connection, which may hold a request before it is first polled.
-    pub(super) fn accepted(
-        state: &Arc<State>,
-        unread: watch::Receiver<()>,
-        is_graceful: bool,
-    ) -> Self {
-        let traffic = Traffic { is_never_told: !is_graceful, ..Traffic::default() };
-        let admitting = Some(Link::new(state, LinkKind::Admitting));
-        Self { unread: Some(unread), admitting, traffic, ..Self::new(state) }
+        })
     }
 
     #[inline]
-    pub(super) fn before(&mut self, side: Side, cx: &mut Context<'_>) -> io::Result<()> {
+    fn before(&mut self, side: Side, cx: &mut Context<'_>) -> io::Result<()> {
         let is_ordinary = self.watchers[side as usize].is_watching(cx)
             && self.inbox.is_empty()
             && !matches!(self.traffic.response, Response::Upgraded(_))
@@ -237,10 +226,10 @@ impl Lifecycle {
             let waits =
                 self.waits.get_or_insert_with(|| Box::new(Waits::new(self.traffic.written)));
             if status.is_cut() {
-                if waits.is_past_last_write() {
+                if waits.wait_for_last_write().is_ready() {
                     return Err(cut_error());
                 }
-                waits.alarm.set(cx);
+                waits.alarm.arm(cx);
             }
         }
         Ok(())
@@ -250,33 +239,27 @@ impl Lifecycle {
         if self.inbox.is_empty() {
             return;
         }
-        self.inbox.take().into_iter().for_each(|notice| self.traffic.note(notice));
+        for notice in self.inbox.take() {
+            self.traffic.note(notice);
+        }
         // The upgrade's own guard does the counting from here on.
         if let Response::Upgraded(_) = self.traffic.response {
-            (self.unread, self.admitting, self.waits) = (None, None, None);
+            self.unread = None;
+            self.admitting = None;
+            self.waits = None;
             self.uncounted.release();
             self.inbox.close();
         }
     }
 
-    #[inline(always)]
-    pub(super) fn after_read(
-        &mut self,
-        input: &[u8],
-        is_pending: bool,
-        cx: &mut Context<'_>,
-        io: &dyn Any,
-    ) -> io::Result<()> {
-        self.traffic.wants_input = is_pending;
-        if !input.is_empty() {
-            self.traffic.read += input.len() as u64;
-            self.traffic.has_read_since_writing = true;
-            // An HTTP/1 connection that has had a request holds the drain already, until a stop.
-            if !matches!(self.traffic.wire, Wire::Http1 | Wire::Opaque) {
-                self.follow_input(input);
-            }
+    #[inline]
+    fn note_input(&mut self, input: &[u8]) {
+        self.traffic.read += input.len() as u64;
+        self.traffic.has_read_since_writing = true;
+        // An HTTP/1 connection that has had a request holds the drain already, until a stop.
+        if !matches!(self.traffic.wire, Wire::Http1 | Wire::Opaque) {
+            self.follow_input(input);
         }
-        self.after(Side::Read, cx, io)
     }
 
     #[inline(never)]
@@ -288,38 +271,21 @@ impl Lifecycle {
     }
 
     #[inline]
-    pub(super) fn after_write(
-        &mut self,
-        bufs: &[IoSlice<'_>],
-        result: &Poll<io::Result<usize>>,
-        cx: &mut Context<'_>,
-        io: &dyn Any,
-    ) -> io::Result<()> {
-        self.traffic.note_write(bufs, result);
-        self.after(Side::Write, cx, io)
-    }
-
-    #[inline]
-    pub(super) fn after_flush(&mut self, cx: &mut Context<'_>, io: &dyn Any) -> io::Result<()> {
-        if let Response::Known { has_ended: true, .. } = self.traffic.response {
-            self.traffic.response = Response::Unknown;
-        }
-        self.after(Side::Write, cx, io)
-    }
-
-    #[inline]
     fn after(&mut self, side: Side, cx: &mut Context<'_>, io: &dyn Any) -> io::Result<()> {
         if self.waits.is_some() { self.wind_down(side, cx, io) } else { Ok(()) }
     }
 
     #[cold]
     fn wind_down(&mut self, side: Side, cx: &mut Context<'_>, io: &dyn Any) -> io::Result<()> {
-        let (state, traffic) = (self.link.state(), &mut self.traffic);
-        let is_closing = state.status().reached(Phase::Closing) && !state.status().is_cut();
-        let (Some(waits), claim) = (self.waits.as_mut().filter(|_| is_closing), traffic.claim())
-        else {
+        let Self { link, traffic, waits: Some(waits), .. } = self else { return Ok(()) };
+        let state = link.state();
+        if side == Side::Read {
+            waits.note_read(traffic);
+        }
+        if !state.status().reached(Phase::Closing) || state.status().is_cut() {
             return Ok(());
-        };
+        }
+        let claim = traffic.claim();
         if claim == Claim::Running {
             self.uncounted.hold(state);
             self.uncounted.watch(state, cx);
@@ -328,40 +294,42 @@ impl Lifecycle {
         }
         // hyper polls the response to a new HTTP/1 request before it next writes or flushes.
         if side == Side::Write || !matches!(traffic.wire, Wire::Http1) {
-            match waits.intake(traffic, state, io) {
-                Intake::Unread => {}
-                Intake::Read | Intake::Told(_) => self.unread = None,
-                Intake::Admitted => (self.unread, self.admitting) = (None, None),
+            let intake = waits.advance_intake(traffic, state, io);
+            if intake != Intake::Unread {
+                self.unread = None;
+            }
+            if intake == Intake::Admitted {
+                self.admitting = None;
             }
         }
-        let is_over = waits.has_run_out(traffic, state, io);
-        waits.alarm.set(cx);
-        if is_over && claim != Claim::Nothing {
+        let left = waits.wait_for_client(traffic, state, io);
+        waits.alarm.arm(cx);
+        if left.is_pending() {
+            return Ok(());
+        }
+        if claim != Claim::Nothing {
             traffic.response = Response::Broken;
         }
-        if is_over { Err(cut_error()) } else { Ok(()) }
+        Err(cut_error())
     }
 
-    fn written_before_stop(&self) -> Option<u64> {
-        self.waits.as_ref().map(|waits| waits.written_before)
+    fn refuse_unread_request(&mut self, io: &dyn Any) {
+        if let Some(waits) = &self.waits {
+            close::refuse_unread_request(&mut self.traffic, waits, self.link.state(), io);
+        }
     }
 
-    pub(super) fn before_shutdown(&mut self, io: &dyn Any) {
-        let written_before = self.written_before_stop();
-        close::refuse_unread_request(&mut self.traffic, written_before, self.link.state(), io);
-        self.traffic.is_shut_down = true;
-    }
-
-    pub(super) fn close(&mut self, mut io: impl Io) {
+    fn close(&mut self, mut io: Box<dyn Io>) {
         self.read_notices();
-        let (state, written_before) = (self.link.state(), self.written_before_stop());
-        close::refuse_unread_request(&mut self.traffic, written_before, state, &io);
-        close::record_losses(&self.traffic, state);
-        if let (Some(linger), Ok(runtime)) =
-            (close::linger(&self.traffic, written_before, state), Handle::try_current())
+        self.refuse_unread_request(&*io);
+        let state = self.link.state();
+        let waits = self.waits.as_deref();
+        close::record_losses(&self.traffic, waits, state, &*io);
+        if let Some(linger) = close::linger(&self.traffic, waits, state, &*io)
+            && let Ok(runtime) = Handle::try_current()
         {
             let link = Link::new(state, LinkKind::Connection);
-            runtime.spawn(async move { linger.run(&mut io, link.state()).await });
+            runtime.spawn(async move { linger.run(&mut *io, link.state()).await });
         }
     }
 }

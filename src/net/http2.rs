@@ -31,15 +31,27 @@ struct Streams {
     last_opened: u32,
     /// The server ignores streams past the id in its GOAWAY.
     goaway: Option<u32>,
+    /// Later streams come from a client that has ignored its GOAWAY, and are owed nothing.
+    last_owed: Option<u32>,
     window: i64,
     initial_window: i64,
 }
 
 #[derive(Default)]
 struct Stream {
-    is_answered: bool,
+    response: Response,
+    is_uploading: bool,
     sent: i64,
     granted: i64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Response {
+    #[default]
+    Awaited,
+    Begun,
+    /// The upload goes on. If nothing were reading it, the server would have reset the stream.
+    Ended,
 }
 
 impl Http2 {
@@ -48,14 +60,14 @@ impl Http2 {
     }
 
     /// Follows the first `count` bytes of `bufs`, and returns whether they completed a frame of a
-    /// response.
+    /// response that is owed.
     pub(super) fn write(&mut self, bufs: &[IoSlice<'_>], mut count: usize) -> bool {
         let mut is_response = false;
         for buf in bufs {
             let written = &buf[..buf.len().min(count)];
             count -= written.len();
             self.output.feed(written, |frame, field| {
-                is_response |= frame.kind <= HEADERS;
+                is_response |= frame.kind <= HEADERS && frame.stream <= self.streams.last_owed();
                 self.streams.sent(frame, field);
             });
         }
@@ -63,16 +75,16 @@ impl Http2 {
     }
 
     pub(super) fn has_streams(&self) -> bool {
-        !self.streams.open.is_empty()
+        self.streams.owed().next().is_some()
     }
 
     /// Whether a handler or a body may still be running. A short response that waits for its
     /// client's window is taken to be finished, as the layer takes it to be.
     pub(super) fn is_running(&self) -> bool {
         let streams = &self.streams;
-        streams.open.values().any(|stream| {
+        streams.owed().any(|stream| {
             let window = streams.window.min(streams.initial_window + stream.granted - stream.sent);
-            !stream.is_answered
+            stream.response != Response::Begun
                 || stream.sent >= FITS_A_WINDOW.into()
                 || DEFAULT_WINDOW + window > 0
         })
@@ -82,8 +94,18 @@ impl Http2 {
         self.streams.last_opened
     }
 
-    pub(super) fn has_unanswered_after(&self, id: u32) -> bool {
-        self.streams.open.range(id + 1..).any(|(_, stream)| !stream.is_answered)
+    /// How many streams after `id`, up to and including `last`, have had no answer.
+    pub(super) fn unanswered(&self, id: u32, last: u32) -> usize {
+        let streams = self.streams.open.range(id + 1..).take_while(|&(&id, _)| id <= last);
+        streams.filter(|(_, stream)| stream.response == Response::Awaited).count()
+    }
+
+    pub(super) fn excuse_new_streams(&mut self) {
+        self.streams.last_owed.get_or_insert(self.streams.last_opened);
+    }
+
+    pub(super) fn unanswered_excused(&self) -> usize {
+        self.streams.last_owed.map_or(0, |id| self.unanswered(id, LOW_BITS))
     }
 
     pub(super) fn has_sent_goaway(&self) -> bool {
@@ -92,12 +114,29 @@ impl Http2 {
 }
 
 impl Streams {
+    fn last_owed(&self) -> u32 {
+        self.last_owed.unwrap_or(LOW_BITS)
+    }
+
+    fn owed(&self) -> impl Iterator<Item = &Stream> {
+        self.open.range(..=self.last_owed()).map(|(_, stream)| stream)
+    }
+
     fn received(&mut self, frame: Frame, field: Option<u64>) {
         match (frame.kind, field) {
             (HEADERS, None) if frame.stream > self.last_opened => {
                 self.last_opened = frame.stream;
                 if self.goaway.is_none_or(|last| frame.stream <= last) {
-                    self.open.insert(frame.stream, Stream::default());
+                    let is_uploading = frame.flags & END_STREAM == 0;
+                    self.open.insert(frame.stream, Stream { is_uploading, ..Stream::default() });
+                }
+            }
+            (DATA | HEADERS, None) if frame.flags & END_STREAM != 0 => {
+                if let Some(stream) = self.open.get_mut(&frame.stream) {
+                    stream.is_uploading = false;
+                    if stream.response == Response::Ended {
+                        self.open.remove(&frame.stream);
+                    }
                 }
             }
             (RST_STREAM, None) => drop(self.open.remove(&frame.stream)),
@@ -120,13 +159,20 @@ impl Streams {
         let length = if frame.kind == DATA { i64::from(frame.length) } else { 0 };
         self.window -= length;
         match (frame.kind, field) {
-            (DATA | HEADERS, None) if frame.flags & END_STREAM == 0 => {
-                if let Some(stream) = self.open.get_mut(&frame.stream) {
-                    (stream.is_answered, stream.sent) = (true, stream.sent + length);
+            (DATA | HEADERS, None) => {
+                let Some(stream) = self.open.get_mut(&frame.stream) else { return };
+                // Trailers end a gRPC call, whether or not its client goes on sending.
+                let are_trailers = frame.kind == HEADERS && stream.response == Response::Begun;
+                if frame.flags & END_STREAM == 0 {
+                    stream.response = Response::Begun;
+                    stream.sent += length;
+                } else if stream.is_uploading && !are_trailers {
+                    stream.response = Response::Ended;
+                } else {
+                    self.open.remove(&frame.stream);
                 }
             }
-            // A request that is still being uploaded is owed nothing once its response has ended.
-            (DATA | HEADERS | RST_STREAM, None) => drop(self.open.remove(&frame.stream)),
+            (RST_STREAM, None) => drop(self.open.remove(&frame.stream)),
             (GOAWAY, Some(last)) => {
                 let last = last as u32 & LOW_BITS;
                 self.goaway = Some(last);
@@ -172,7 +218,8 @@ impl Parser {
                 (0, Some(done)) => bytes.len().min((self.frame.length - done) as usize),
                 _ => 1,
             };
-            (bytes, self.offset) = (&bytes[count..], self.offset + count as u32);
+            bytes = &bytes[count..];
+            self.offset += count as u32;
             self.recent = self.recent << 8 | u128::from(*byte);
             match payload {
                 None if self.offset == Self::HEADER => self.frame = Frame::from_header(self.recent),

@@ -1,26 +1,27 @@
+//! The listener, its shutdown signal, and its handover to a successor.
+
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::{fmt, io};
 
 use socket2::Socket;
 use tokio::sync::watch;
-use tokio::time::{Sleep, sleep};
+use tokio::time::sleep;
 
 use super::connection::Connection;
-use super::connection::Lifecycle;
-use crate::drain::Until;
+use crate::drain::{Link, LinkKind, Until};
 use crate::socket::accept::Accept;
-use crate::socket::queue::{Ownership, Queue, already_closed};
-use crate::socket::timeouts::KERNEL_CHECK;
-use crate::{Drain, Phase, Wait};
+use crate::socket::queue::{Ownership, Queue};
+use crate::{Drain, Phase};
 
 /// Accepts [`Connection`]s until [`Phase::Closing`], then empties its accept queue and closes.
 ///
-/// Errors from `accept` are logged and retried. TCP connections get `TCP_NODELAY`.
+/// Errors from `accept` are logged and retried. TCP connections get `TCP_NODELAY`, and keep-alive
+/// probes after 60 s of silence unless the socket has keep-alive already.
 ///
 /// ```no_run
 /// # use tower::Layer;
@@ -34,19 +35,17 @@ use crate::{Drain, Phase, Wait};
 pub struct Listener<L> {
     drain: Drain,
     /// This is `None` once closed.
-    pub(super) queue: Option<Queue<L>>,
-    closing: Wait,
-    /// The pause after a failed accept. It stays until an accept succeeds.
-    retry: Option<Pin<Box<Sleep>>>,
+    queue: Option<Queue<L>>,
     unread: watch::Sender<()>,
     /// This holds back `closed()` until the queue has been swept.
     unswept: Option<watch::Receiver<()>>,
     closed_was_taken: AtomicBool,
     setup_checked: bool,
+    signal_task: Option<Link>,
 }
 
 impl<L: Accept> Listener<L> {
-    /// Wraps a bound socket. Any number of listeners can share a drain.
+    /// Wraps a bound socket that no other process uses. Any number of listeners can share a drain.
     pub fn new(drain: &Drain, socket: L) -> Self {
         Self::with_ownership(drain, socket, Ownership::Sole)
     }
@@ -57,30 +56,21 @@ impl<L: Accept> Listener<L> {
         Self::with_ownership(drain, socket, Ownership::Inherited)
     }
 
-    pub(crate) fn with_ownership(drain: &Drain, socket: L, ownership: Ownership) -> Self {
+    fn with_ownership(drain: &Drain, socket: L, ownership: Ownership) -> Self {
         let (unread, unswept) = watch::channel(());
         Self {
             drain: drain.clone(),
             queue: Some(Queue::new(drain.state(), socket, ownership)),
-            closing: drain.reached(Phase::Closing),
-            retry: None,
             unread,
             unswept: Some(unswept),
             closed_was_taken: AtomicBool::new(false),
             setup_checked: false,
+            signal_task: None,
         }
     }
 
-    pub(crate) fn drain(&self) -> &Drain {
-        &self.drain
-    }
-
-    pub(crate) fn duplicate(&self) -> io::Result<socket2::Socket> {
-        self.queue
-            .as_ref()
-            .and_then(|queue| queue.socket.socket())
-            .ok_or_else(already_closed)?
-            .try_clone()
+    pub(crate) fn into_parts(self) -> (Drain, io::Result<(Socket, Ownership)>) {
+        (self.drain, self.queue.ok_or_else(already_closed).and_then(Queue::into_socket))
     }
 
     /// The address that the socket is bound to.
@@ -89,7 +79,7 @@ impl<L: Accept> Listener<L> {
     ///
     /// Once the listener has closed, or if the system call fails.
     pub fn local_addr(&self) -> io::Result<L::Addr> {
-        self.queue.as_ref().ok_or_else(already_closed)?.socket.address()
+        self.queue.as_ref().ok_or_else(already_closed)?.source.address()
     }
 
     /// The future to give the server as its shutdown signal.
@@ -115,53 +105,35 @@ impl<L: Accept> Listener<L> {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<(Connection<L::Io>, L::Addr)> {
-        let Some((io, peer)) = ready!(self.poll_socket(cx)) else { return Poll::Pending };
-        self.check_setup();
-        let is_graceful = self.closed_was_taken.load(Relaxed);
-        let lifecycle =
-            Lifecycle::accepted(self.drain.state(), self.unread.subscribe(), is_graceful);
-        Poll::Ready((Connection::stock(lifecycle, io), peer))
+        // No connection will come, and it is `closed()` that ends the server's loop.
+        let Some(queue) = &mut self.queue else { return Poll::Pending };
+        match queue.poll_accept(cx, true) {
+            Poll::Ready(Some((io, peer))) => {
+                self.check_setup();
+                let unread = self.unread.subscribe();
+                let is_graceful = self.closed_was_taken.load(Relaxed);
+                return Poll::Ready((
+                    Connection::accepted(&self.drain, io, unread, is_graceful),
+                    peer,
+                ));
+            }
+            Poll::Ready(None) => {
+                self.queue = None;
+                self.unswept = None;
+            }
+            // A stock server frees no descriptor until it is told to shut down.
+            Poll::Pending if queue.is_failing() && self.drain.phase() >= Phase::Closing => {
+                self.unswept = None;
+            }
+            Poll::Pending => {}
+        }
+        Poll::Pending
     }
 
-    /// The next socket, or `None` once the listener has closed.
-    pub(crate) fn poll_socket(&mut self, cx: &mut Context<'_>) -> Poll<Option<(L::Io, L::Addr)>> {
-        while let Some(queue) = &mut self.queue {
-            if let Some(retry) = &mut self.retry {
-                ready!(retry.as_mut().poll(cx));
-            }
-            let is_closing = Pin::new(&mut self.closing).poll(cx).is_ready();
-            match ready!(if is_closing {
-                queue.poll_sweep(cx)
-            } else {
-                queue.socket.poll_next(cx).map(Some)
-            }) {
-                Some(Ok(accepted)) => {
-                    self.retry = None;
-                    return Poll::Ready(Some(accepted));
-                }
-                Some(Err(error)) => self.recover_from(&error),
-                None => (self.queue, self.unswept) = (None, None),
-            }
-        }
-        Poll::Ready(None)
-    }
-
-    fn recover_from(&mut self, error: &io::Error) {
-        use io::ErrorKind::{
-            ConnectionAborted, ConnectionRefused, ConnectionReset, Interrupted, WouldBlock,
-        };
-        if matches!(
-            error.kind(),
-            ConnectionAborted | ConnectionRefused | ConnectionReset | Interrupted | WouldBlock
-        ) {
-            return;
-        }
-        if self.retry.replace(Box::pin(sleep(KERNEL_CHECK))).is_none() {
-            log!(error, %error, "cannot accept connections; retrying until it passes");
-        }
-        // A stock server frees no descriptor until it is told to shut down.
-        if self.drain.phase() >= Phase::Closing {
-            self.unswept = None;
+    /// axum spawns a task that awaits `closed()`. A stop must not take that for one of the app's.
+    pub(super) fn count_signal_task(&mut self) {
+        if self.signal_task.is_none() && self.closed_was_taken.load(Relaxed) {
+            self.signal_task = Some(Link::new(self.drain.state(), LinkKind::Task));
         }
     }
 
@@ -188,20 +160,26 @@ impl<L: Accept> Listener<L> {
 impl<L: fmt::Debug> fmt::Debug for Listener<L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener")
-            .field("socket", &self.queue.as_ref().map(|queue| &queue.socket))
+            .field("socket", &self.queue.as_ref().map(|queue| &queue.source))
             .finish_non_exhaustive()
     }
 }
 
-/// A server's shutdown signal. Returned by [`Listener::closed`](crate::net::Listener::closed).
+fn already_closed() -> io::Error {
+    io::Error::new(io::ErrorKind::NotConnected, "the listener has closed")
+}
+
+/// A server's shutdown signal. Returned by [`Listener::closed`].
 #[must_use = "give this to the server as its shutdown signal"]
 pub struct Closed(Pin<Box<dyn Future<Output = ()> + Send + Sync>>);
 
 impl Closed {
     /// The listener and each connection hold a receiver of `unread` until they have caught up with
     /// what has arrived. hyper's graceful shutdown would drop that unread.
-    pub(super) fn new(drain: Drain, unread: watch::Sender<()>) -> Self {
+    fn new(drain: Drain, unread: watch::Sender<()>) -> Self {
+        let untold = Link::new(drain.state(), LinkKind::Untold);
         Self(Box::pin(async move {
+            let _untold = untold;
             drain.reached(Phase::Closing).await;
             // A connection that nobody polls never catches up.
             let given_up = async {
@@ -270,7 +248,7 @@ impl<L: Accept> Listener<L> {
         let open = self.queue.as_mut().ok_or_else(already_closed)?;
         let socket = match &open.ownership {
             Ownership::Shared(socket) => socket.clone(),
-            _ => Arc::new(open.socket.socket().ok_or(io::ErrorKind::Unsupported)?.try_clone()?),
+            _ => Arc::new(open.duplicate()?),
         };
         let inherited = matches!(open.ownership, Ownership::Inherited);
         let handover = Handover { socket, inherited, kind: PhantomData };
@@ -290,9 +268,8 @@ impl<L: Accept> Handover<L> {
     ///
     /// Outside a tokio runtime, as binding a socket does.
     pub fn listen(&self, drain: &Drain) -> io::Result<Listener<L>> {
-        let socket = self.socket.try_clone()?;
-        socket.set_nonblocking(true)?;
-        Ok(Listener::with_ownership(drain, L::from_socket(socket)?, self.ownership()))
+        let socket = L::from_socket(self.socket.try_clone()?)?;
+        Ok(Listener::with_ownership(drain, socket, self.ownership()))
     }
 
     fn ownership(&self) -> Ownership {

@@ -5,17 +5,17 @@
 //! unread input throws away its unsent output. [`Listener`] and [`Connection`] close in an order
 //! that avoids all three.
 //!
-//! `Shutdown::serve` uses them for you. To keep another server, give it a listener, the listener's
+//! `Shutdown::serve` needs none of this. To keep another server, give it a listener, the listener's
 //! [`closed`](Listener::closed) future, and a [`DrainLayer`](crate::http::DrainLayer) on the same drain:
 //!
 //! | server | feature | how |
 //! |---|---|---|
 //! | axum | `axum` | `axum::serve(listener, app).with_graceful_shutdown(closed)` |
 //! | tonic | `tonic` | `router.serve_with_incoming_shutdown(listener, closed)` |
-//! | hyper | `hyper` | an accept loop of your own, which ends at `closed` |
+//! | hyper | `net` | an accept loop of your own, which ends at `closed` |
 //!
-//! Under TLS, axum's and tonic's connections cannot be read from beneath. There the promise covers
-//! only the requests that have reached the layer.
+//! Such a server hides its connections, so they are followed from beneath, by their bytes. Under TLS
+//! those cannot be read, and the promise covers only the requests that have reached the layer.
 
 #[cfg(feature = "axum")]
 mod axum;

@@ -1,3 +1,5 @@
+//! What lets a listener fit tonic's server.
+
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};

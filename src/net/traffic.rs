@@ -99,6 +99,10 @@ impl Traffic {
         }
     }
 
+    pub(super) fn http2(&self) -> Option<&Http2> {
+        if let Wire::Http2(http2) = &self.wire { Some(http2) } else { None }
+    }
+
     pub(super) fn is_upgraded(&self) -> bool {
         matches!(self.response, Response::Upgraded(_) | Response::ExemptUpgrade)
     }
@@ -121,6 +125,7 @@ impl Traffic {
     }
 }
 
+/// What a connection speaks, as far as its first bytes show.
 pub(super) enum Wire {
     /// The input so far is this much of HTTP/2's preface. It starts at none.
     Preface(usize),

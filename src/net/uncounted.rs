@@ -50,8 +50,9 @@ impl Uncounted {
                 && state.flag(Status::WARNED)
             {
                 crate::log::warn(
-                    "the stop is waiting for a request that no DrainLayer counts; put the layer around \
-                     the whole router, after every route and merge, or use Shutdown::serve",
+                    "the stop is waiting for an upload that outlives its response, or for a request \
+                     that no DrainLayer counts; put the layer around the whole router, after \
+                     every route and merge, or use Shutdown::serve",
                 );
             }
         }

@@ -1,18 +1,20 @@
 //! A connection's waits during a stop: for its input to be read, and for its client to leave.
 
 use std::any::Any;
+use std::task::{Poll, ready};
 
 use tokio::time::Instant;
 
-use super::traffic::Wire;
-use super::traffic::{Claim, Traffic};
+use super::http2::Http2;
+use super::traffic::{Claim, Traffic, Wire};
 use crate::Phase;
 use crate::drain::{LinkKind, State};
 use crate::socket::alarm::Alarm;
 use crate::socket::kernel;
 use crate::socket::timeouts::{LAST_WRITE, peer_wait};
 
-/// How far a connection has come with the requests that had arrived.
+/// How far a connection has come with the requests that had arrived. HTTP/1 skips from `Read` to
+/// `Admitted`.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Intake {
     #[default]
@@ -21,11 +23,14 @@ pub(super) enum Intake {
     Read,
     /// An HTTP/2 client was told to go at this time, or may have been.
     Told(Instant),
+    /// The client has had the time to hear that, and this was its last stream by then.
+    Heard(u32),
     Admitted,
 }
 
 #[derive(Default)]
 pub(super) struct Waits {
+    /// The output before the stop.
     pub(super) written_before: u64,
     pub(super) alarm: Alarm,
     intake: Intake,
@@ -36,6 +41,8 @@ pub(super) struct Waits {
     arrived: Option<u64>,
     /// The claim that is running out, a mark of its progress, and since when both have held.
     leaving: Option<(Claim, u64, Instant)>,
+    /// The output and the input when the server first waited to read after its latest write.
+    answered: (u64, u64),
 }
 
 impl Waits {
@@ -43,56 +50,92 @@ impl Waits {
         Self { written_before, ..Self::default() }
     }
 
-    /// Whether responses that tell of the cut have had their time.
-    pub(super) fn is_past_last_write(&mut self) -> bool {
-        self.alarm.has_passed(*self.cut_at.get_or_insert_with(Instant::now) + LAST_WRITE)
-    }
-
-    pub(super) fn intake(&mut self, traffic: &Traffic, state: &State, io: &dyn Any) -> Intake {
-        let (schedule, now) = (state.schedule(), Instant::now());
-        let http2 = if let Wire::Http2(http2) = &traffic.wire { Some(&**http2) } else { None };
-        let (closing_at, last_stream) =
-            *self.closing.get_or_insert((now, http2.map_or(0, |http2| http2.last_opened())));
-        loop {
-            let intake = self.intake;
-            self.intake = match intake {
-                Intake::Unread
-                    if self.alarm.has_passed(closing_at + schedule.idle_wait())
-                        && self.has_caught_up(traffic, io) =>
-                {
-                    Intake::Read
-                }
-                Intake::Read if !matches!(traffic.wire, Wire::Http2(_) | Wire::Opaque) => {
-                    Intake::Admitted
-                }
-                Intake::Read
-                    if traffic.is_never_told
-                        || http2.is_none_or(|http2| http2.has_sent_goaway()) =>
-                {
-                    Intake::Told(now)
-                }
-                // Each stream reaches the layer in a task of its own, so only an answer shows that it has.
-                Intake::Told(at)
-                    if self.alarm.has_passed(at + peer_wait(&schedule))
-                        && self.has_caught_up(traffic, io)
-                        && !http2.is_some_and(|http2| http2.has_unanswered_after(last_stream)) =>
-                {
-                    Intake::Admitted
-                }
-                unchanged => return unchanged,
-            };
-            self.arrived = None;
+    pub(super) fn note_read(&mut self, traffic: &Traffic) {
+        if traffic.wants_input && self.answered.0 != traffic.written {
+            self.answered = (traffic.written, traffic.read);
         }
     }
 
-    /// Whether the client has had its time to leave.
-    pub(super) fn has_run_out(&mut self, traffic: &Traffic, state: &State, io: &dyn Any) -> bool {
-        let (status, schedule, claim) = (state.status(), state.schedule(), traffic.claim());
+    /// Whether the server has read on after an HTTP/1 response that it wrote in the stop. That
+    /// response said `Connection: close`, so the input is the rest of an upload.
+    pub(super) fn is_in_an_upload(&self, traffic: &Traffic) -> bool {
+        let (written, read) = self.answered;
+        matches!(traffic.wire, Wire::Http1)
+            && written > self.written_before
+            && written == traffic.written
+            && read < traffic.read
+    }
+
+    /// Ready once responses that tell of the cut have had their time.
+    pub(super) fn wait_for_last_write(&mut self) -> Poll<()> {
+        self.alarm.wait_until(*self.cut_at.get_or_insert_with(Instant::now) + LAST_WRITE)
+    }
+
+    pub(super) fn advance_intake(
+        &mut self,
+        traffic: &mut Traffic,
+        state: &State,
+        io: &dyn Any,
+    ) -> Intake {
+        while let Poll::Ready(next) = self.next_intake(traffic, state, io) {
+            self.intake = next;
+            self.arrived = None;
+        }
+        // Until `Draining` the layer would admit such a stream, and to end the connection would cut it.
+        if let (Intake::Admitted, Wire::Http2(http2)) = (self.intake, &mut traffic.wire)
+            && http2.has_sent_goaway()
+            && state.status().reached(Phase::Draining)
+        {
+            http2.excuse_new_streams();
+        }
+        self.intake
+    }
+
+    fn next_intake(&mut self, traffic: &Traffic, state: &State, io: &dyn Any) -> Poll<Intake> {
+        let schedule = state.schedule();
+        let http2 = traffic.http2();
+        let last_opened = http2.map_or(0, Http2::last_opened);
+        let (closing_at, last_before) = *self.closing.get_or_insert((Instant::now(), last_opened));
+        Poll::Ready(match self.intake {
+            Intake::Unread => {
+                ready!(self.alarm.wait_until(closing_at + schedule.idle_wait()));
+                ready!(self.catch_up(traffic, io));
+                Intake::Read
+            }
+            Intake::Read if !matches!(traffic.wire, Wire::Http2(_) | Wire::Opaque) => {
+                Intake::Admitted
+            }
+            Intake::Read if traffic.is_never_told || http2.is_none_or(Http2::has_sent_goaway) => {
+                Intake::Told(Instant::now())
+            }
+            Intake::Told(at) => {
+                ready!(self.alarm.wait_until(at + peer_wait(&schedule)));
+                ready!(self.catch_up(traffic, io));
+                Intake::Heard(last_opened)
+            }
+            // Each stream reaches the layer in a task of its own, so only an answer shows that it has.
+            Intake::Heard(last) if http2.is_none_or(|it| it.unanswered(last_before, last) == 0) => {
+                Intake::Admitted
+            }
+            Intake::Read | Intake::Heard(_) | Intake::Admitted => return Poll::Pending,
+        })
+    }
+
+    /// Ready once the client has had its time to leave.
+    pub(super) fn wait_for_client(
+        &mut self,
+        traffic: &Traffic,
+        state: &State,
+        io: &dyn Any,
+    ) -> Poll<()> {
+        let status = state.status();
+        let schedule = state.schedule();
+        let claim = traffic.claim();
         let is_drained = status.reached(Phase::Drained);
         // Only the end of all counted work shows that nothing runs on a connection that cannot be read.
         let is_vouched_for = is_drained && status.is_gated() && state.linked(LinkKind::Routed) == 0;
         let (wait, progress) = match (claim, &traffic.wire) {
-            (Claim::Endless, _) if status.has_notice_of_cut() => return true,
+            (Claim::Endless, _) if status.has_notice_of_cut() => return Poll::Ready(()),
             (Claim::Endless, _) => (peer_wait(&schedule), traffic.written),
             (Claim::Exempt, _) if is_drained => (peer_wait(&schedule), 0),
             (Claim::Nothing, Wire::Http2(_)) if self.intake == Intake::Admitted => {
@@ -106,7 +149,7 @@ impl Waits {
             }
             _ => {
                 self.leaving = None;
-                return false;
+                return Poll::Pending;
             }
         };
         self.leaving.take_if(|&mut (before, mark, _)| (before, mark) != (claim, progress));
@@ -114,16 +157,24 @@ impl Waits {
         if claim == Claim::Endless {
             since = since.max(state.last_departure().unwrap_or(since));
         }
-        self.alarm.has_passed(since + wait)
-            && (claim != Claim::Nothing
-                || traffic.is_blocked
-                || (traffic.wants_input && self.has_caught_up(traffic, io)))
+        ready!(self.alarm.wait_until(since + wait));
+        if claim != Claim::Nothing || traffic.is_blocked {
+            Poll::Ready(())
+        } else if traffic.wants_input {
+            self.catch_up(traffic, io)
+        } else {
+            Poll::Pending
+        }
     }
 
-    /// Whether the server has read all that had arrived when this was first asked, or is too busy
-    /// with a request to read. Later input does not count, or a flood would never be caught up with.
-    fn has_caught_up(&mut self, traffic: &Traffic, io: &dyn Any) -> bool {
+    /// Ready once the server has read all that had arrived at the first call, or is too busy with a
+    /// request to read. Later input does not count, or a flood would never be caught up with.
+    fn catch_up(&mut self, traffic: &Traffic, io: &dyn Any) -> Poll<()> {
         let arrived = *self.arrived.get_or_insert_with(|| traffic.read + kernel::unread(io));
-        traffic.read >= arrived || !traffic.wants_input || traffic.is_blocked
+        if traffic.read >= arrived || !traffic.wants_input || traffic.is_blocked {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 }

@@ -1,19 +1,57 @@
-//! Opens a server's socket, and runs its accept loop alone or as a part of a `Shutdown`.
+//! Opens a server's sockets, and runs their accept loops alone or as parts of a `Shutdown`.
 
+use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
+use std::time::Duration;
 
 use socket2::Socket;
-use tokio::net::TcpListener;
-#[cfg(unix)]
-use tokio::net::UnixListener;
 
-use super::accept::{self, Serve, Stream};
+use super::Server;
+use super::accept::{Acceptor, Listening, Serve};
 use super::address::{Address, Target, describe};
-use super::error::StartError;
-use crate::net::Listener;
-use crate::socket::queue::Ownership;
+use crate::budget::SetupError;
+use crate::socket::accept::Source;
+use crate::socket::queue::{Ownership, Queue};
 use crate::{Drain, Shutdown};
+
+/// Linux counts the time in whole seconds, and allows just over nine hours.
+const KEEPALIVE_RANGE: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(9 * 60 * 60);
+
+impl<S, R, E> Server<S, R, E> {
+    /// Stops accepting while this many connections are open. New clients wait in the accept queue,
+    /// and a stop still serves them. The default is a little under the limit on descriptors.
+    pub fn max_connections(mut self, limit: usize) -> Self {
+        if limit == 0 {
+            return self
+                .fail(SetupError::system("use 0 as max_connections", "it must be 1 or more"));
+        }
+        self.settings.endpoint.max_connections = Some(limit);
+        self
+    }
+
+    /// Has TCP probe a client that has been silent for `idle`, and drop it if about as long again
+    /// passes with no answer. The default is 60 s, and `None` turns the probes off.
+    pub fn tcp_keepalive(mut self, idle: Option<Duration>) -> Self {
+        if let Some(idle) = idle.filter(|idle| !KEEPALIVE_RANGE.contains(idle)) {
+            let action = format!("use {idle:?} as the tcp_keepalive");
+            return self.fail(SetupError::system(action, "it must be from 1 second to 9 hours"));
+        }
+        self.settings.endpoint.keepalive = Keepalive::Chosen(idle);
+        self
+    }
+
+    /// Sets the permissions of the Unix socket that the server binds, such as `0o660`, before any
+    /// client can connect. By default the umask decides. A socket that is passed in keeps its own.
+    pub fn unix_mode(mut self, mode: u32) -> Self {
+        if mode > 0o777 {
+            let action = format!("use {mode} as the unix_mode");
+            return self.fail(SetupError::system(action, "write it in octal, as 0o660"));
+        }
+        self.settings.endpoint.unix_mode = Some(mode);
+        self
+    }
+}
 
 /// A server that has started. It runs on if this is dropped.
 #[derive(Clone, Debug)]
@@ -22,16 +60,10 @@ pub struct Serving {
 }
 
 impl Serving {
-    /// The TCP address that the server listens on. A Unix socket has none.
+    /// The TCP address that the server listens on, or the first of them. A Unix socket has none.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.address
     }
-}
-
-enum AnyListener {
-    Tcp(Listener<TcpListener>),
-    #[cfg(unix)]
-    Unix(Listener<UnixListener>),
 }
 
 /// Where a server is to listen, and for whom.
@@ -40,111 +72,121 @@ pub(super) struct Endpoint {
     target: Target,
     /// The stop that the server is a part of, and its name there.
     pub(super) part_of: Option<(Shutdown, String)>,
+    max_connections: Option<usize>,
+    keepalive: Keepalive,
+    unix_mode: Option<u32>,
+}
+
+enum Keepalive {
+    /// The default, unless the socket came with a setting of its own.
+    Usual,
+    Chosen(Option<Duration>),
 }
 
 /// An endpoint that is listening, but not yet accepting.
 pub(super) struct Open {
-    listener: AnyListener,
+    drain: Drain,
+    queues: Vec<Queue<Listening>>,
     part_of: Option<(Shutdown, String)>,
-    /// This is `None` if the program opened the socket itself. Its next version would do the same,
-    /// and would not take the socket over.
-    ownership: Option<Ownership>,
+    /// The program opened the socket itself. Its next version would do the same, and would not take
+    /// the socket over.
+    was_given: bool,
+    max_connections: Option<usize>,
 }
 
 impl Endpoint {
     pub(super) fn new(drain: &Drain, target: Target) -> Self {
-        Self { drain: drain.clone(), target, part_of: None }
+        Self {
+            drain: drain.clone(),
+            target,
+            part_of: None,
+            max_connections: None,
+            keepalive: Keepalive::Usual,
+            unix_mode: None,
+        }
     }
 
-    pub(super) async fn open(self) -> Result<Open, StartError> {
-        let Self { drain, target, part_of } = self;
-        let given = |listener| Open { listener, part_of: part_of.clone(), ownership: None };
-        let address = match target {
-            Target::Text(text) => Address::resolve(&text).await?,
-            Target::Address(address) => address.map_err(unusable)?,
-            Target::Socket(socket) => {
-                let listener = socket.and_then(|socket| wrap(&drain, socket, Ownership::Sole));
-                return listener.map(given).map_err(unusable);
+    pub(super) async fn open(self) -> Result<Open, SetupError> {
+        let Self { mut drain, target, part_of, max_connections, keepalive, unix_mode } = self;
+        let was_given = matches!(target, Target::Socket(..));
+        let find = |address| find_sockets(&address, part_of.as_ref(), unix_mode);
+        let sockets = match target {
+            Target::Text(text) => find(Address::resolve(&text).await?)?,
+            Target::Address(address) => find(address.map_err(unusable)?)?,
+            Target::Socket(socket, own_drain) => {
+                drain = own_drain.unwrap_or(drain);
+                vec![socket.map_err(unusable)?]
             }
-            Target::Tcp(listener) => return Ok(given(AnyListener::Tcp(*listener))),
-            #[cfg(unix)]
-            Target::Unix(listener) => return Ok(given(AnyListener::Unix(*listener))),
         };
-        let passed = match &part_of {
-            #[cfg(unix)]
-            Some((shutdown, name)) => {
-                shutdown.passed_socket(name, &address.0).map_err(|problem| {
-                    StartError::new(format_args!("find the socket for \"{name}\""), problem)
-                })?
+        let mut queues = Vec::new();
+        for (socket, ownership) in sockets {
+            let listening = Listening::from_socket(socket).map_err(unusable)?;
+            let mut queue = Queue::new(drain.state(), listening, ownership);
+            if let Keepalive::Chosen(idle) = keepalive {
+                queue.set_keepalive(idle);
             }
-            _ => None,
-        };
-        let (socket, ownership) = match passed {
-            Some(passed) => passed,
-            None => (address.listen()?, Ownership::Bound),
-        };
-        let listener = wrap(&drain, socket, ownership.clone()).map_err(unusable)?;
-        Ok(Open { listener, part_of, ownership: Some(ownership) })
+            queues.push(queue);
+        }
+        Ok(Open { drain, queues, part_of, was_given, max_connections })
+    }
+}
+
+/// The sockets that were passed to the process for this server, or else a new one.
+fn find_sockets(
+    address: &Address,
+    part_of: Option<&(Shutdown, String)>,
+    unix_mode: Option<u32>,
+) -> Result<Vec<(Socket, Ownership)>, SetupError> {
+    let passed = match part_of {
+        #[cfg(unix)]
+        Some((shutdown, name)) => {
+            shutdown.passed_sockets(name, &address.choices).map_err(|cause| {
+                SetupError::system(format_args!("find the socket for \"{name}\""), cause)
+            })?
+        }
+        _ => Vec::new(),
+    };
+    if passed.is_empty() {
+        Ok(vec![(address.listen(unix_mode)?, Ownership::Bound)])
+    } else {
+        Ok(passed)
     }
 }
 
 impl Open {
     /// The drain that the server stops with. A listener that was given has its own.
     pub(super) fn drain(&self) -> &Drain {
-        match &self.listener {
-            AnyListener::Tcp(listener) => listener.drain(),
-            #[cfg(unix)]
-            AnyListener::Unix(listener) => listener.drain(),
-        }
+        &self.drain
     }
 
     /// Whether every client will have an IP address.
     pub(super) fn is_tcp(&self) -> bool {
-        matches!(self.listener, AnyListener::Tcp(_))
+        self.queues.iter().all(|queue| matches!(queue.source, Listening::Tcp(_)))
     }
 
-    pub(super) fn start(self, serve: Serve) -> Result<Serving, StartError> {
-        let drain = self.drain().clone();
-        let (socket, server): (_, Pin<Box<dyn Future<Output = ()> + Send>>) = match self.listener {
-            AnyListener::Tcp(listener) => (
-                listener.duplicate(),
-                Box::pin(accept::run(listener, |io, peer| (Stream::Tcp(io), Some(peer)), serve)),
-            ),
-            #[cfg(unix)]
-            AnyListener::Unix(listener) => (
-                listener.duplicate(),
-                Box::pin(accept::run(listener, |io, _| (Stream::Unix(io), None), serve)),
-            ),
-        };
-        let socket = socket.map_err(unusable)?;
-        let address = socket.local_addr().map_err(unusable)?;
-        match (self.part_of, self.ownership) {
-            #[cfg(unix)]
-            (Some((shutdown, name)), Some(ownership)) => {
-                shutdown.server_on(&name, server, socket, &ownership, drain);
+    pub(super) fn start(self, serve: Serve) -> Result<Serving, SetupError> {
+        let acceptor = Acceptor::new(&self.drain, self.max_connections, serve);
+        let mut first = None;
+        for queue in self.queues {
+            let socket = queue.duplicate().map_err(unusable)?;
+            let address = socket.local_addr().map_err(unusable)?;
+            match &self.part_of {
+                #[cfg(unix)]
+                Some((shutdown, name)) if !self.was_given => {
+                    let ownership = queue.ownership.clone();
+                    let server = acceptor.clone().run(queue);
+                    shutdown.server_on(name, server, socket, &ownership, self.drain.clone());
+                }
+                Some((shutdown, name)) => _ = shutdown.server(name, acceptor.clone().run(queue)),
+                None => _ = crate::drain::spawn(self.drain.state(), acceptor.clone().run(queue)),
             }
-            (Some((shutdown, name)), _) => _ = shutdown.server(&name, server),
-            (None, _) => drop(tokio::spawn(server)),
+            log!(info, "listening on {}", describe(&address));
+            first = first.or(address.as_socket());
         }
-        log!(info, "listening on {}", describe(&address));
-        Ok(Serving { address: address.as_socket() })
+        Ok(Serving { address: first })
     }
 }
 
-fn unusable(error: std::io::Error) -> StartError {
-    StartError::new("listen on the socket", error)
-}
-
-fn wrap(drain: &Drain, socket: Socket, ownership: Ownership) -> std::io::Result<AnyListener> {
-    socket.set_nonblocking(true)?;
-    #[cfg(unix)]
-    if socket.local_addr()?.is_unix() {
-        let socket = UnixListener::from_std(socket.into())?;
-        return Ok(AnyListener::Unix(Listener::with_ownership(drain, socket, ownership)));
-    }
-    Ok(AnyListener::Tcp(Listener::with_ownership(
-        drain,
-        TcpListener::from_std(socket.into())?,
-        ownership,
-    )))
+fn unusable(error: io::Error) -> SetupError {
+    SetupError::system("listen on the socket", error)
 }

@@ -19,15 +19,6 @@ impl Shutdown {
         Ok(sockets.map(|passed| (passed.socket, ownership(passed.is_held))).collect())
     }
 
-    /// Takes the first of the [`passed_sockets`](Self::passed_sockets).
-    pub(crate) fn passed_socket(
-        &self,
-        name: &str,
-        wanted: &[SockAddr],
-    ) -> Result<Option<(Socket, Ownership)>, String> {
-        Ok(self.passed_sockets(name, wanted)?.into_iter().next())
-    }
-
     /// Runs `server`, and keeps `socket` for a successor until `drain` stops.
     pub(crate) fn server_on(
         &self,

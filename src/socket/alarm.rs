@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::task::Context;
+use std::task::{Context, Poll};
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
@@ -14,6 +14,15 @@ impl Alarm {
     /// Has the next [`arm`](Self::arm) wake the task no later than `deadline`.
     pub(crate) fn ring_by(&mut self, deadline: Instant) {
         self.next = Some(self.next.map_or(deadline, |next| next.min(deadline)));
+    }
+
+    /// Ready once `deadline` has come. Until then it is a deadline to [`ring_by`](Self::ring_by).
+    pub(crate) fn wait_until(&mut self, deadline: Instant) -> Poll<()> {
+        if Instant::now() >= deadline {
+            return Poll::Ready(());
+        }
+        self.ring_by(deadline);
+        Poll::Pending
     }
 
     /// Sets the timer to the earliest deadline since the last call, or frees it if there was none.

@@ -25,9 +25,9 @@ pub(crate) fn unread(io: &dyn Any) -> u64 {
     socket_of(io).and_then(|socket| rustix::io::ioctl_fionread(&*socket).ok()).unwrap_or(0)
 }
 
-/// Asks the kernel whether the socket is ready, without waiting.
-pub(crate) fn is_ready(socket: &socket2::Socket, interest: PollFlags) -> bool {
-    poll(&mut [PollFd::new(socket, interest)], Some(&Timespec::default())) != Ok(0)
+/// Asks the kernel, without waiting.
+pub(super) fn is_readable(socket: &socket2::Socket) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
 }
 
 /// Makes the close a reset, so that a body delimited by the end of the connection looks broken.
@@ -62,34 +62,98 @@ impl Backlog {
 
     #[cfg(target_os = "linux")]
     fn of_tcp(stream: &TcpStream) -> Option<Self> {
+        use crate::sys::{tcp_state, unacknowledged, unsent};
+
         let socket = std::os::fd::AsFd::as_fd(stream);
-        // gVisor refuses the first question, and always answers the second with zero.
-        let unsent = crate::sys::unsent(socket).ok()?;
-        let unacknowledged = crate::sys::unacknowledged(socket).ok()?;
-        Some(Self { unsent, unacknowledged })
+        if let (Ok(unsent), Ok(unacknowledged)) = (unsent(socket), unacknowledged(socket)) {
+            return Some(Self { unsent, unacknowledged });
+        }
+        // gVisor has no counts. But a FIN comes after all output, and the state tells of the FIN.
+        match tcp_state(socket).ok()? {
+            // FIN_WAIT2, TIME_WAIT and CLOSE: it has been acknowledged.
+            5..=7 => Some(Self::default()),
+            // FIN_WAIT1, CLOSE_WAIT, LAST_ACK and CLOSING: it has not, so all may still be unsent.
+            4 | 8 | 9 | 11 => Some(Self { unsent: u64::MAX, unacknowledged: u64::MAX }),
+            _ => None,
+        }
     }
 
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(target_vendor = "apple")]
+    fn of_tcp(stream: &TcpStream) -> Option<Self> {
+        let unacknowledged = crate::sys::unacknowledged(std::os::fd::AsFd::as_fd(stream)).ok()?;
+        Some(Self { unsent: unacknowledged, unacknowledged })
+    }
+
+    #[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
     fn of_tcp(_: &TcpStream) -> Option<Self> {
         None
     }
 }
 
-/// Has the kernel ignore new connections, while those that are shaking hands still complete. Their
-/// clients try again, and are refused once the port has closed.
+/// The TCP handshakes of a listening socket.
 #[cfg(target_os = "linux")]
-pub(crate) fn ignore_new_connections(listener: &socket2::Socket) {
-    use socket2::SockFilter;
+pub(super) mod handshakes {
+    use std::fs::File;
+    use std::io::{BufRead, BufReader};
 
-    // Classic BPF: load the TCP flags, and keep the packet unless SYN is set.
-    let (load_byte, jump_if_set, keep) = (0x30, 0x45, 0x06);
-    let _ = listener.attach_filter(&[
-        SockFilter::new(load_byte, 0, 0, 13),
-        SockFilter::new(jump_if_set, 0, 1, 0x02),
-        SockFilter::new(keep, 0, 0, 0),
-        SockFilter::new(keep, 0, 0, u32::MAX),
-    ]);
+    use socket2::{SockFilter, Socket};
+
+    /// Has the kernel ignore new clients, while those that are shaking hands still finish. The new
+    /// ones try again, and are refused once the port has closed. Returns whether it could.
+    pub(crate) fn refuse_new(listener: &Socket) -> bool {
+        // Classic BPF: load the TCP flags, and keep the packet unless SYN is set.
+        let (load_byte, jump_if_set, keep) = (0x30, 0x45, 0x06);
+        let filter = [
+            SockFilter::new(load_byte, 0, 0, 13),
+            SockFilter::new(jump_if_set, 0, 1, 0x02),
+            SockFilter::new(keep, 0, 0, 0),
+            SockFilter::new(keep, 0, 0, u32::MAX),
+        ];
+        listener.local_addr().is_ok_and(|address| !address.is_unix())
+            && listener.attach_filter(&filter).is_ok()
+    }
+
+    pub(crate) fn allow_new(listener: &Socket) {
+        let _ = listener.detach_filter();
+    }
+
+    /// How many have begun on the listener's port, and have not finished.
+    pub(crate) fn count(listener: &Socket) -> Option<usize> {
+        const SYN_RECV: &str = "03";
+
+        let address = listener.local_addr().ok()?.as_socket()?;
+        // On loopback a handshake is over by the time that its client hears of it.
+        if address.ip().is_loopback() {
+            return Some(0);
+        }
+        let port = format!(":{:04X}", address.port());
+        // The IPv4 clients of an IPv6 socket are in the first table.
+        let tables = ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"];
+        let mut count = 0;
+        for table in &tables[..if address.is_ipv6() { 2 } else { 1 }] {
+            for row in BufReader::new(File::open(table).ok()?).lines() {
+                let row = row.ok()?;
+                let mut columns = row.split_ascii_whitespace();
+                let local = columns.nth(1)?;
+                count += usize::from(local.ends_with(&port) && columns.nth(1)? == SYN_RECV);
+            }
+        }
+        Some(count)
+    }
 }
 
+/// Other systems cannot turn new clients away without closing the port.
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn ignore_new_connections(_: &socket2::Socket) {}
+pub(super) mod handshakes {
+    use socket2::Socket;
+
+    pub(crate) fn refuse_new(_: &Socket) -> bool {
+        false
+    }
+
+    pub(crate) fn allow_new(_: &Socket) {}
+
+    pub(crate) fn count(_: &Socket) -> Option<usize> {
+        None
+    }
+}

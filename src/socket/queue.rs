@@ -1,17 +1,20 @@
 //! A listening socket, and how its accept queue is emptied before it closes.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use rustix::event::PollFlags;
 use socket2::Socket;
 use tokio::time::Instant;
 
-use super::accept::Accept;
+use super::accept::{Accepted, Options, Source};
 use super::alarm::Alarm;
-use super::kernel;
-use crate::drain::{Link, LinkKind, State, Status, WorkKind};
+use super::kernel::{self, handshakes};
+use super::timeouts::KERNEL_CHECK;
+use crate::drain::{Event, Link, LinkKind, State, Status, Until, WorkKind};
+use crate::{Phase, Wait};
 
 /// Clients that never stop connecting must not keep the port open. No accept queue is longer.
 const MAX_SWEEP: u32 = 65_536;
@@ -21,6 +24,7 @@ const MAX_SWEEP: u32 = 65_536;
 pub(crate) enum Ownership {
     /// This crate bound the socket, so no one else can have it.
     Bound,
+    /// The program says that no one else has it.
     Sole,
     /// The last holder sweeps it.
     Shared(Arc<Socket>),
@@ -28,105 +32,234 @@ pub(crate) enum Ownership {
     Inherited,
 }
 
-pub(crate) struct Queue<L> {
-    pub(crate) socket: L,
-    pub(crate) ownership: Ownership,
-    swept: u32,
-    /// A listener with no socket to ask is done when this rings.
-    quiet: (Alarm, Option<Instant>),
-    intake: Link,
-    _admitting: Link,
-    /// `Drop` cannot ask for `L: Accept`, because `Listener` does not.
-    report_leftovers: fn(&mut Self),
+/// The stages come in this order, and any after the first may be skipped.
+enum Stage {
+    /// It accepts until the wait for `Closing` ends.
+    Serving(Wait),
+    /// New clients are ignored, but some are still shaking hands. Such a client has been told that
+    /// it is connected, and sends its request. To close now would reset it.
+    Greeting {
+        since: Instant,
+        look_at: Instant,
+        until: Instant,
+    },
+    /// It takes what is in the queue, up to so many connections.
+    Sweeping(u32),
+    Closed,
 }
 
-pub(crate) type Accepted<L> = io::Result<(<L as Accept>::Io, <L as Accept>::Addr)>;
+pub(crate) struct Queue<L> {
+    pub(crate) source: L,
+    pub(crate) ownership: Ownership,
+    stage: Stage,
+    options: Options,
+    refuses_new: bool,
+    /// The end of the pause after a failed accept. It stays until an accept succeeds.
+    retry_at: Option<Instant>,
+    alarm: Alarm,
+    intake: Link,
+    _admitting: Link,
+    /// `Drop` cannot ask for `L: Source`, because `Listener` does not.
+    close: fn(&mut Self),
+}
 
-impl<L: Accept> Queue<L> {
-    pub(crate) fn new(state: &crate::sync::Arc<State>, socket: L, ownership: Ownership) -> Self {
-        let (intake, _admitting) =
-            (Link::new(state, LinkKind::Intake), Link::new(state, LinkKind::Admitting));
+impl<L: Source> Queue<L> {
+    pub(crate) fn new(state: &crate::sync::Arc<State>, source: L, ownership: Ownership) -> Self {
+        let options = Options::new(source.socket().as_deref());
         Self {
-            socket,
+            source,
             ownership,
-            swept: 0,
-            quiet: Default::default(),
-            intake,
-            _admitting,
-            report_leftovers: Self::report_leftovers,
+            stage: Stage::Serving(Wait::new(state, Until::Phase(Phase::Closing))),
+            options,
+            refuses_new: false,
+            retry_at: None,
+            alarm: Alarm::default(),
+            intake: Link::new(state, LinkKind::Intake),
+            _admitting: Link::new(state, LinkKind::Admitting),
+            close: Self::close,
         }
     }
 
-    /// Settles, once and for all, whether the queue is this listener's to empty.
-    fn claim(&mut self) -> bool {
-        let is_ours = match std::mem::replace(&mut self.ownership, Ownership::Inherited) {
-            _ if self.intake.state().status().has(Status::REPLACED) => false,
-            Ownership::Bound => {
-                // Otherwise a client could connect between the end of the sweep and the close.
-                self.socket.socket().inspect(|socket| kernel::ignore_new_connections(socket));
-                true
+    pub(crate) fn set_keepalive(&mut self, idle: Option<Duration>) {
+        if let Some(socket) = self.source.socket() {
+            self.options.set_keepalive(&socket, idle);
+        }
+    }
+
+    pub(crate) fn duplicate(&self) -> io::Result<Socket> {
+        self.source.socket().ok_or(io::ErrorKind::Unsupported)?.try_clone()
+    }
+
+    /// Leaves the accept queue to whoever takes the socket.
+    pub(crate) fn into_socket(mut self) -> io::Result<(Socket, Ownership)> {
+        let socket = self.duplicate()?;
+        self.stage = Stage::Closed;
+        Ok((socket, self.ownership.clone()))
+    }
+
+    pub(crate) fn is_failing(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
+    /// The next connection, or `None` when it is time to drop the queue. Without `has_room` it
+    /// accepts nothing, and the caller has to poll again once there is room.
+    pub(crate) fn poll_accept(
+        &mut self,
+        cx: &mut Context<'_>,
+        has_room: bool,
+    ) -> Poll<Option<Accepted<L>>> {
+        let polled = loop {
+            self.advance(cx);
+            match self.poll_stage(cx, has_room) {
+                Poll::Ready(Some(Err(error))) => self.recover_from(&error),
+                Poll::Ready(Some(Ok(accepted))) => {
+                    self.retry_at = None;
+                    if let Some(stream) = L::as_tcp(&accepted.0) {
+                        self.options.apply(stream);
+                    }
+                    break Poll::Ready(Some(accepted));
+                }
+                Poll::Ready(None) => break Poll::Ready(None),
+                Poll::Pending => break Poll::Pending,
             }
-            Ownership::Sole => true,
-            Ownership::Shared(socket) => Arc::into_inner(socket).is_some(),
-            Ownership::Inherited => false,
         };
-        if is_ours {
-            self.ownership = Ownership::Sole;
+        self.alarm.arm(cx);
+        polled
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) {
+        if let Stage::Serving(closing) = &mut self.stage
+            && Pin::new(closing).poll(cx).is_ready()
+        {
+            self.stage = if self.claim() { self.turn_clients_away() } else { Stage::Closed };
         }
-        is_ours
+        if let Stage::Greeting { since, look_at, until } = self.stage
+            && Instant::now() >= look_at
+        {
+            self.stage = self.look_at_handshakes(since, until);
+        }
+        match self.stage {
+            Stage::Greeting { look_at, .. } => self.alarm.ring_by(look_at),
+            Stage::Sweeping(_) if self.has_waiting() == Some(false) => self.stage = Stage::Closed,
+            Stage::Serving(_) | Stage::Sweeping(_) | Stage::Closed => {}
+        }
     }
 
-    fn has_waiting(&self) -> bool {
-        self.socket.socket().is_some_and(|socket| kernel::is_ready(&socket, PollFlags::IN))
-    }
-
-    /// The next connection in the queue, or `None` when it is time to close.
-    pub(crate) fn poll_sweep(&mut self, cx: &mut Context<'_>) -> Poll<Option<Accepted<L>>> {
-        if !self.claim() || self.swept == MAX_SWEEP {
+    fn poll_stage(
+        &mut self,
+        cx: &mut Context<'_>,
+        has_room: bool,
+    ) -> Poll<Option<io::Result<Accepted<L>>>> {
+        if let Stage::Sweeping(0) | Stage::Closed = self.stage {
             return Poll::Ready(None);
         }
-        let accepted = match self.socket.accept_now() {
-            // Out of descriptors, `accept` fails even if the queue is empty.
-            Some(Err(_)) if !self.has_waiting() => {
-                self.ownership = Ownership::Inherited;
-                return Poll::Ready(None);
+        if let Some(retry_at) = self.retry_at {
+            ready!(self.alarm.wait_until(retry_at));
+        }
+        if !has_room {
+            // Nothing would tell of a queue that its clients have left.
+            if let Stage::Sweeping(_) = self.stage {
+                self.alarm.ring_by(Instant::now() + KERNEL_CHECK);
             }
-            Some(accepted) => accepted,
-            None => match self.socket.poll_next(cx) {
-                Poll::Ready(accepted) => accepted,
-                Poll::Pending => return self.poll_quiet(cx).map(|()| None),
-            },
+            return Poll::Pending;
+        }
+        let Stage::Sweeping(left) = &mut self.stage else {
+            return self.source.poll_next(cx).map(Some);
         };
-        self.swept += u32::from(accepted.is_ok());
+        let accepted = if self.source.socket().is_some() {
+            self.source.accept_now()
+        } else if let Poll::Ready(accepted) = self.source.poll_next(cx) {
+            accepted
+        } else {
+            return Poll::Ready(None);
+        };
+        *left -= u32::from(accepted.is_ok());
         Poll::Ready(Some(accepted))
     }
 
-    fn poll_quiet(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let (alarm, since) = &mut self.quiet;
-        let wait = self.intake.state().schedule().idle_wait();
-        if alarm.has_passed(*since.get_or_insert_with(Instant::now) + wait) {
-            return Poll::Ready(());
+    /// Settles whether the queue is this listener's to empty.
+    fn claim(&mut self) -> bool {
+        if self.intake.state().status().has(Status::REPLACED) {
+            return false;
         }
-        alarm.set(cx);
-        Poll::Pending
+        self.ownership = match std::mem::replace(&mut self.ownership, Ownership::Inherited) {
+            Ownership::Shared(socket) => {
+                Arc::into_inner(socket).map_or(Ownership::Inherited, |_| Ownership::Sole)
+            }
+            settled => settled,
+        };
+        !matches!(self.ownership, Ownership::Inherited)
     }
 
-    /// Closing the socket resets the connections that are still in its queue.
-    fn report_leftovers(&mut self) {
-        if self.intake.state().status().is_stopping() && self.claim() && self.has_waiting() {
-            self.intake
-                .state()
-                .record_cut(Some((WorkKind::Connection, "left in the accept queue".into())));
+    fn turn_clients_away(&mut self) -> Stage {
+        let schedule = self.intake.state().schedule();
+        self.refuses_new =
+            self.source.socket().is_some_and(|socket| handshakes::refuse_new(&socket));
+        let wait = match self.source.socket() {
+            Some(_) if self.refuses_new => schedule.closing_window(),
+            // New handshakes would go on starting, so a wait would gain nothing.
+            Some(_) => return Stage::Sweeping(MAX_SWEEP),
+            None => schedule.idle_wait(),
+        };
+        let now = Instant::now();
+        Stage::Greeting { since: now, look_at: now, until: now + wait }
+    }
+
+    fn look_at_handshakes(&self, since: Instant, until: Instant) -> Stage {
+        let now = Instant::now();
+        let unfinished = self.source.socket().and_then(|socket| handshakes::count(&socket));
+        if unfinished != Some(0) && now < until {
+            // A look reads the host's whole table of sockets, so each pause doubles the wait.
+            let look_at = until.min(now + (now - since).max(KERNEL_CHECK));
+            return Stage::Greeting { since, look_at, until };
+        }
+        for _ in 0..unfinished.unwrap_or(0) {
+            self.intake.state().record(Event::TooLate);
+        }
+        Stage::Sweeping(MAX_SWEEP)
+    }
+
+    /// It is `None` if there is no socket to ask.
+    fn has_waiting(&self) -> Option<bool> {
+        self.source.socket().map(|socket| kernel::is_readable(&socket))
+    }
+
+    fn recover_from(&mut self, error: &io::Error) {
+        use io::ErrorKind::{
+            ConnectionAborted, ConnectionRefused, ConnectionReset, Interrupted, WouldBlock,
+        };
+        let concerns_one_client = matches!(
+            error.kind(),
+            ConnectionAborted | ConnectionRefused | ConnectionReset | Interrupted | WouldBlock
+        );
+        if !concerns_one_client && self.retry_at.replace(Instant::now() + KERNEL_CHECK).is_none() {
+            log!(error, %error, "cannot accept connections; retrying until it passes");
+        }
+    }
+
+    fn close(&mut self) {
+        let is_ours = match self.stage {
+            Stage::Serving(_) => self.intake.state().status().is_stopping() && self.claim(),
+            Stage::Greeting { .. } | Stage::Sweeping(_) => true,
+            Stage::Closed => false,
+        };
+        // Closing the socket resets the connections that are still in its queue.
+        if is_ours && self.has_waiting() == Some(true) {
+            let name = (WorkKind::Connection, "left in the accept queue".into());
+            self.intake.state().record_cut(Some(name));
+        }
+        // If the program was wrong, and another process has the socket, that one must not go deaf.
+        if self.refuses_new
+            && !matches!(self.ownership, Ownership::Bound)
+            && let Some(socket) = self.source.socket()
+        {
+            handshakes::allow_new(&socket);
         }
     }
 }
 
 impl<L> Drop for Queue<L> {
     fn drop(&mut self) {
-        (self.report_leftovers)(self);
+        (self.close)(self);
     }
-}
-
-pub(crate) fn already_closed() -> io::Error {
-    io::Error::new(io::ErrorKind::NotConnected, "the listener has closed")
 }

@@ -44,6 +44,9 @@ impl LingerTimeouts {
         Self { quiet: Duration::from_secs(2), limit: Duration::from_secs(30) };
 }
 
+/// A silent client gets its first keep-alive probe after this long.
+pub(crate) const KEEPALIVE: Duration = Duration::from_secs(60);
+
 /// In maintenance, HTTP/2 clients are moved off over this long, as they are over a stop's delay.
 pub(crate) const MAINTENANCE_DELAY: Duration = Duration::from_secs(2);
 

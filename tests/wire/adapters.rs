@@ -39,3 +39,15 @@ async fn any_listener_for_axum_can_be_wrapped_and_is_closed_by_the_stop() {
     server.expect_clean().await;
     until(async || get(address, "/").await.is_err()).await;
 }
+
+#[tokio::test]
+async fn the_layer_can_be_served_around_layers_that_change_the_body() {
+    let drain = tower_drain::Drain::new();
+    let (listener, address) = bind(&drain).await;
+    let app = tower::ServiceBuilder::new()
+        .layer(DrainLayer::new(&drain))
+        .layer(tower_http::compression::CompressionLayer::new())
+        .service(routes(&drain));
+    tokio::spawn(axum::serve(listener, app).into_future());
+    assert_eq!(get(address, "/").await.unwrap(), (200, "hello\n".to_owned()));
+}

@@ -157,6 +157,26 @@ async fn streams_that_cross_the_goaway_are_served() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_that_ignores_its_goaway_does_not_hold_the_exit() {
+    for path in ["/", "/slow?ms=300"] {
+        let server = Server::in_memory();
+        let (mut input, mut output) = tokio::io::split(server.connect());
+        output.write_all(PREFACE).await.unwrap();
+        tokio::spawn(async move { tokio::io::copy(&mut input, &mut tokio::io::sink()).await });
+        tokio::spawn(async move {
+            for stream in (1..).step_by(2) {
+                if output.write_all(&frames::get(stream, path)).await.is_err() {
+                    break;
+                }
+                sleep(Duration::from_millis(100)).await;
+            }
+        });
+        settle().await;
+        server.expect_clean().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_routed_request_keeps_its_connection_after_the_drain() {
     let slow_peer = axum::Router::new().fallback(get(async || sleep(A_WHILE).await));
     let server = Server::in_memory_with(|drain| {

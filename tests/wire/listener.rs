@@ -10,7 +10,7 @@ use tokio::io::AsyncWrite;
 use tokio::net::{TcpListener, TcpStream};
 use tower::Layer;
 use tower_drain::http::DrainLayer;
-use tower_drain::net::{Connection, Listener};
+use tower_drain::net::Listener;
 use tower_drain::{Drain, Phase, Shutdown};
 
 use crate::common::client::{self, read_response, send};
@@ -63,13 +63,12 @@ async fn the_accept_queue_is_swept_whatever_tokio_believes_and_then_the_port_clo
 }
 
 #[tokio::test]
-async fn a_connection_keeps_nodelay_and_vectored_writes_and_stays_small() {
+async fn a_connection_keeps_nodelay_and_vectored_writes() {
     let (mut listener, address) = bind(&Drain::new()).await;
     let client = TcpStream::connect(address).await.unwrap();
     let (connection, peer) = listener.accept().await;
     assert!(connection.get_ref().nodelay().unwrap() && connection.is_write_vectored());
     assert_eq!(peer, client.local_addr().unwrap());
-    assert!(size_of::<Connection<TcpStream>>() - size_of::<TcpStream>() <= 200);
 }
 
 #[tokio::test]

@@ -12,3 +12,4 @@ mod sockets;
 mod streams;
 mod tls;
 mod uncounted;
+mod uploads;

@@ -71,10 +71,19 @@ impl<A> Server<A> {
         soon(self.shutdown.run()).await
     }
 
-    /// Also checks that nothing held the exit for long, which would end clean at the deadline.
+    /// Also checks that the stop ends within six seconds from now. They are counted in short steps,
+    /// so time in which a loaded machine does not run the test counts for little.
     pub async fn expect_clean(&self) {
-        let report = self.report().await;
-        assert!(report.is_clean() && self.drain.time_left() > Some(Duration::ZERO), "{report}");
+        let six_seconds = async {
+            for _ in 0..120 {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            report = self.report() => assert!(report.is_clean(), "{report}"),
+            () = six_seconds => panic!("the stop is still in {:?}", self.drain.phase()),
+        }
     }
 }
 
@@ -131,8 +140,12 @@ impl Server<mpsc::UnboundedSender<DuplexStream>> {
     }
 
     pub fn in_memory_with(app: impl FnOnce(&Drain) -> Router) -> Self {
-        let (shutdown, (connect, pipes)) =
-            (Shutdown::new(patient()).unwrap(), mpsc::unbounded_channel());
+        Self::in_memory_within(patient(), app)
+    }
+
+    pub fn in_memory_within(budget: Budget, app: impl FnOnce(&Drain) -> Router) -> Self {
+        let shutdown = Shutdown::new(budget).unwrap();
+        let (connect, pipes) = mpsc::unbounded_channel();
         let drain = shutdown.drain();
         let server = axum::serve(Pipes(drain.clone(), pipes), app(&drain));
         shutdown.server("axum", server.with_graceful_shutdown(drain.reached(Phase::Closing)));

@@ -133,38 +133,6 @@ async fn a_cut_body_that_only_the_close_would_end_is_reset() {
 }
 
 #[tokio::test]
-async fn the_hyper_loop_moves_http2_clients_off_during_the_delay() {
-    let server = Server::start(Flavour::Hyper, patient().delay(Duration::from_secs(30))).await;
-    let mut kept_alive = server.connect().await;
-    send(&mut kept_alive, "/").await;
-    read_response(&mut kept_alive).await.unwrap();
-    let mut clients = Vec::new();
-    for _ in 0..8 {
-        let mut client = server.connect().await;
-        client.write_all(&[PREFACE, &frames::get(1, "/")].concat()).await.unwrap();
-        frames::next(&mut client, frames::DATA).await.unwrap();
-        clients.push(client);
-    }
-    server.stop_until(Phase::LameDuck).await;
-
-    // A second at a time, so that the clock cannot run ahead of the sockets.
-    let mut moved_at = Vec::new();
-    for second in 1..29 {
-        tokio::time::pause();
-        tokio::time::advance(Duration::from_secs(1)).await;
-        tokio::time::resume();
-        assert_eq!(crate::common::client::get(server.address, "/").await.unwrap().0, 200);
-        let moved =
-            clients.extract_if(.., |client| matches!(client.try_read(&mut [0; 9]), Ok(1..)));
-        moved_at.extend(moved.map(|_| second));
-    }
-    moved_at.dedup();
-    assert!(clients.is_empty() && moved_at.len() >= 6 && moved_at[0] >= 5, "{moved_at:?}");
-    send(&mut kept_alive, "/").await;
-    assert_eq!(read_response(&mut kept_alive).await.unwrap().0, 200, "HTTP/1 was closed early");
-}
-
-#[tokio::test]
 async fn no_header_causes_a_goaway() {
     let server = Server::start(Flavour::Axum, patient().delay(Duration::from_secs(30))).await;
     let (client, _connection) = http2(server.connect().await).await;

@@ -18,8 +18,9 @@ async fn a_finite_event_stream_runs_to_its_end() {
     let mut client = server.connect();
     send(&mut client, "/download?chunks=40&ms=1000").await;
     read_head(&mut client).await.unwrap();
-    let ((), body) = tokio::join!(server.expect_clean(), read_rest(&mut client));
-    assert!(body.unwrap().ends_with(b"data: 39\n\n\r\n0\r\n\r\n"));
+    server.shutdown.stop("test");
+    assert!(read_rest(&mut client).await.unwrap().ends_with(b"data: 39\n\n\r\n0\r\n\r\n"));
+    server.expect_clean().await;
 }
 
 #[tokio::test]
