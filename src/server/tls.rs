@@ -1,20 +1,41 @@
+//! TLS from PEM files, which are read again when they are renewed.
+
+use std::fs::{self, File};
+use std::io::Read;
 use std::panic::catch_unwind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+use std::{fmt, io};
 
-use tokio_rustls::rustls::ServerConfig;
+use tokio::time::Instant;
+use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
+use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
+use tokio_rustls::rustls::sign::CertifiedKey;
+use tokio_rustls::rustls::{CertificateError, Error, RootCertStore, ServerConfig};
 
-use super::builder::Server;
-use super::error::StartError;
+use super::Server;
+use crate::budget::SetupError;
+use crate::sync::Mutex;
+
+/// A handshake looks at the files if none has for this long. A file that changed within this time
+/// may still be being written, and is left for a later look.
+const LOOK_PERIOD: Duration = Duration::from_secs(1);
+/// No chain comes near this, so a longer file is the wrong one.
+const MAX_FILE: u64 = 1 << 20;
 
 impl<S, R, E> Server<S, R, E> {
-    /// Serves TLS with a certificate chain and its private key, each in a PEM file.
+    /// Serves TLS with a certificate chain and its private key, each in a PEM file or both in one.
+    ///
+    /// Renewed files are served within a few seconds, with no restart. Until both are whole, match
+    /// and are valid, the old certificate stays, and the log says why.
     ///
     /// rustls needs a crypto provider. Depending on `rustls` with its default features gives it one.
-    pub fn tls(self, chain: impl AsRef<std::path::Path>, key: impl AsRef<std::path::Path>) -> Self {
-        match load(chain.as_ref(), key.as_ref()) {
+    pub fn tls(self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Self {
+        match configure(chain.as_ref(), key.as_ref()) {
             Ok(config) => self.tls_config(config),
             Err(error) => self.fail(error),
         }
@@ -28,24 +49,186 @@ impl<S, R, E> Server<S, R, E> {
     }
 }
 
-fn load(chain: &Path, key: &Path) -> Result<ServerConfig, StartError> {
-    let unreadable = |what, path: &Path, error| {
-        StartError::new(format_args!("read a PEM {what} from {}", path.display()), error)
-    };
-    let certificates = CertificateDer::pem_file_iter(chain)
-        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-        .and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) })
-        .map_err(|error| unreadable("certificate", chain, error))?;
-    let private =
-        PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable("private key", key, error))?;
+fn configure(chain: &Path, key: &Path) -> Result<ServerConfig, SetupError> {
     #[allow(deprecated, reason = "nothing else takes the provider that the program has chosen")]
     let builder = catch_unwind(ServerConfig::builder).map_err(|_| {
-        StartError::new("use TLS", "rustls has no crypto provider; depend on rustls with its default features, or install one")
+        let remedy = "depend on rustls with its default features, or install one";
+        SetupError::system("use TLS", format_args!("rustls has no crypto provider; {remedy}"))
     })?;
-    builder.with_no_client_auth().with_single_cert(certificates, private).map_err(|error| {
-        StartError::new(
-            format_args!("use the certificate {} with the key {}", chain.display(), key.display()),
-            error,
-        )
+    let provider = builder.crypto_provider().clone();
+    let files = Files { chain: chain.to_owned(), key: key.to_owned(), provider };
+    let served = Served { identity: files.load()?, looked_at: Instant::now(), problem: None };
+    let renewing = Renewing { files, served: Mutex::new(served) };
+    Ok(builder.with_no_client_auth().with_cert_resolver(Arc::new(renewing)))
+}
+
+/// Gives each handshake the last good certificate.
+struct Renewing {
+    files: Files,
+    served: Mutex<Served>,
+}
+
+struct Served {
+    identity: Arc<CertifiedKey>,
+    looked_at: Instant,
+    /// What the last look found wrong. Each problem is logged once.
+    problem: Option<SetupError>,
+}
+
+impl ResolvesServerCert for Renewing {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let mut served = self.served.lock();
+        if served.looked_at.elapsed() < LOOK_PERIOD {
+            return Some(served.identity.clone());
+        }
+        served.looked_at = Instant::now();
+        // Other handshakes do not wait for the disk.
+        drop(served);
+        let loaded = self.files.reload();
+        let mut served = self.served.lock();
+        match loaded {
+            Some(Ok(identity)) => {
+                if identity.cert != served.identity.cert {
+                    log!(info, "serving the renewed certificate {:?}", self.files.chain);
+                }
+                served.identity = identity;
+                served.problem = None;
+            }
+            Some(Err(problem)) if served.problem.as_ref() != Some(&problem) => {
+                crate::log::warn(&format!("the old certificate is still served: {problem}"));
+                served.problem = Some(problem);
+            }
+            Some(Err(_)) | None => {}
+        }
+        Some(served.identity.clone())
+    }
+}
+
+impl fmt::Debug for Renewing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Renewing").field("chain", &self.files.chain).finish_non_exhaustive()
+    }
+}
+
+struct Files {
+    chain: PathBuf,
+    key: PathBuf,
+    provider: Arc<CryptoProvider>,
+}
+
+impl Files {
+    /// It is `None` if the files cannot be trusted to be whole.
+    fn reload(&self) -> Option<Result<Arc<CertifiedKey>, SetupError>> {
+        let metadata =
+            || [&self.chain, &self.key].into_iter().filter_map(|path| fs::metadata(path).ok());
+        // A pipe can be read only once, and to open it again would block.
+        if metadata().any(|file| !file.is_file()) {
+            return None;
+        }
+        let loaded = self.load();
+        // A chain that is written one certificate at a time looks whole after each.
+        let mut ages = metadata().filter_map(|file| file.modified().ok()?.elapsed().ok());
+        ages.all(|age| age >= LOOK_PERIOD).then_some(loaded)
+    }
+
+    fn load(&self) -> Result<Arc<CertifiedKey>, SetupError> {
+        let unreadable = |what, path: &Path, cause| {
+            SetupError::system(format_args!("read a PEM {what} from {}", path.display()), cause)
+        };
+        let chain =
+            read_chain(&self.chain).map_err(|e| unreadable("certificate", &self.chain, e))?;
+        let key = read_key(&self.key).map_err(|e| unreadable("private key", &self.key, e))?;
+        let (chain_path, key_path) = (self.chain.display(), self.key.display());
+        check_chain(&chain, &self.provider).map_err(|cause| {
+            SetupError::system(format_args!("use the certificate {chain_path}"), cause)
+        })?;
+        CertifiedKey::from_der(chain, key, &self.provider).map(Arc::new).map_err(|error| {
+            let action = format!("use the certificate {chain_path} with the key {key_path}");
+            match error {
+                Error::InconsistentKeys(_) => SetupError::system(
+                    action,
+                    "the key is not that of the file's first certificate",
+                ),
+                error => SetupError::system(action, error),
+            }
+        })
+    }
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(MAX_FILE).read_to_end(&mut bytes)? as u64 == MAX_FILE {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}
+
+fn describe(error: pem::Error) -> io::Error {
+    io::Error::other(match error {
+        pem::Error::NoItemsFound => {
+            "it has none; the file must be PEM in ASCII or UTF-8, and not DER, PKCS#12 or UTF-16"
+        }
+        pem::Error::Base64Decode(_) => "a block has text that is not base64",
+        _ => "a block is damaged; each needs a BEGIN and an END line, with nothing else on them",
     })
+}
+
+fn read_chain(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
+    let text = read_text(path)?;
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+    let chain = chain.map_err(describe)?;
+    // The parser skips in silence what it does not know, and clients could not verify the rest.
+    if text.matches("CERTIFICATE-----").count() != 2 * chain.len() {
+        return Err(io::Error::other(
+            "a certificate would be left out; each must start with -----BEGIN CERTIFICATE-----, \
+             with nothing else on that line, not even a space or a byte order mark",
+        ));
+    }
+    if chain.is_empty() { Err(describe(pem::Error::NoItemsFound)) } else { Ok(chain) }
+}
+
+fn read_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
+    let text = read_text(path)?;
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| {
+        if text.contains("ENCRYPTED") {
+            return io::Error::other("the key is encrypted; decrypt it with openssl pkey");
+        }
+        describe(error)
+    })
+}
+
+/// Finds what would make every client refuse the chain, whichever roots it trusts.
+fn check_chain(chain: &[CertificateDer<'_>], provider: &CryptoProvider) -> Result<(), String> {
+    let damaged = |index, error| format!("certificate {} cannot be parsed: {error}", index + 1);
+    for (index, certificate) in chain.iter().enumerate() {
+        RootCertStore::empty().add(certificate.clone()).map_err(|error| damaged(index, error))?;
+    }
+    let leaf = ParsedCertificate::try_from(&chain[0]).map_err(|error| damaged(0, error))?;
+    // With no roots this always fails, but it checks the dates and the purpose first.
+    let algorithms = provider.signature_verification_algorithms.all;
+    let no_roots = RootCertStore::empty();
+    let verified = verify_server_cert_signed_by_trust_anchor(
+        &leaf,
+        &no_roots,
+        &[],
+        UnixTime::now(),
+        algorithms,
+    );
+    let date = |time: UnixTime| {
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.as_secs()))
+    };
+    let Err(Error::InvalidCertificate(problem)) = verified else { return Ok(()) };
+    match problem {
+        CertificateError::ExpiredContext { not_after, .. } => {
+            Err(format!("it expired at {}", date(not_after)))
+        }
+        CertificateError::NotValidYetContext { not_before, .. } => {
+            Err(format!("it is not valid until {}", date(not_before)))
+        }
+        CertificateError::Expired => Err("it expires before it becomes valid".to_owned()),
+        CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. } => {
+            Err("its extended key usage does not allow a server".to_owned())
+        }
+        _ => Ok(()),
+    }
 }
