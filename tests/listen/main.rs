@@ -1,1 +1,12 @@
-//! How a server listens: addresses, certificates, limits and the closing of its port.
+//! The server's sockets: addresses, certificates, limits, and how a socket closes.
+
+mod addresses;
+mod certificates;
+#[path = "../common/mod.rs"]
+mod common;
+mod connections;
+#[cfg(target_os = "linux")]
+mod distant_by_script;
+#[cfg(target_os = "linux")]
+mod lingering;
+mod support;
