@@ -160,8 +160,8 @@ impl Source for Queue {
         Some(self.settings.lease)
     }
 
-    fn renew_every(&self) -> Option<Duration> {
-        Some(self.renew_every)
+    fn renew_every(&self, _: Duration) -> Duration {
+        self.renew_every
     }
 
     async fn renew(&self, job: &Message) -> Result<(), BoxError> {

@@ -1,5 +1,6 @@
 //! One job, from its fetch until it is settled.
 
+use std::future::pending;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,44 +12,65 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::job::{Job, Progress, Shared};
+use super::handle::{Contact, Origin};
+use super::job::{Postpone, Progress, Shared};
 use super::lease::Lease;
 use super::memory::Permanent;
-use super::source::{LeaseLost, Source, Unfinished, caught, causes, is_caused_by};
+use super::source::{LeaseLost, NO_ANSWER, QUEUE_TIMEOUT, Source, answered, caught, cause};
 use super::throttle::{Backoff, FailureStreak};
-use crate::drain::{Until, WorkKind, adopt, describe_error, printable};
-use crate::{BoxError, Drain, Draining, Guard, Phase};
+use crate::drain::{Event, Own, Until, WorkKind, adopt, describe_error, printable};
+use crate::{BoxError, Drain, Guard, Phase};
 
 /// How long a cut handler gets to be dropped. One that takes longer is blocking its thread.
 const ABORT_TIMEOUT: Duration = Duration::from_millis(30);
-/// How long the worker waits for a queue that does not answer. A failover fits within it.
-pub(super) const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A subprocess can die of a signal before this process has acted on the same signal.
+const SIGNAL_LAG: Duration = Duration::from_millis(250);
 /// The longest pause between tries at settling once the deadline is near, so that several still fit.
 const LAST_TRIES_PAUSE: Duration = Duration::from_millis(100);
+/// A job is logged when it has run for this long, and each time that its age has doubled.
+const LONG_JOB: Duration = Duration::from_secs(10 * 60);
 /// A job's name may come from outside, and goes into logs.
 const MAX_NAME: usize = 120;
-
-pub(super) const NO_ANSWER: &str = "the queue did not answer in time";
 
 /// What all the jobs of one worker share.
 pub(super) struct Context<Q> {
     pub(super) drain: Drain,
     pub(super) source: Q,
+    pub(super) origin: Origin,
+    pub(super) contact: Contact,
     pub(super) streak: FailureStreak,
     pub(super) leases_lost: AtomicU64,
 }
 
-/// The handler's future, and the slot that the job occupies until it is settled.
-pub(super) struct Started {
-    pub(super) work: BoxFuture<'static, Result<Progress, BoxError>>,
-    pub(super) slot: OwnedSemaphorePermit,
+/// What the worker has decided for a fetched job. A job that gets no order is handed back.
+pub(super) enum Order {
+    Run(Run),
+    Postpone(Duration),
+    Bury(BoxError),
 }
 
-/// How the handler ended.
+pub(super) struct Run {
+    pub(super) work: BoxFuture<'static, Result<Progress, BoxError>>,
+    pub(super) slot: Slot,
+    /// Whether a failure would be the job's first, and so could be a sign of an outage.
+    pub(super) is_new: bool,
+}
+
+/// A job's share of the worker's concurrency, and its token from `Patience`.
+pub(super) type Slot = (OwnedSemaphorePermit, Arc<()>);
+
+/// What the queue is to be told.
 enum Outcome {
     Done,
-    Failed(BoxError),
-    Unfinished(Unfinished),
+    Failed {
+        error: BoxError,
+        is_buried: bool,
+    },
+    /// The job is buried without having run.
+    Hopeless(BoxError),
+    Postponed(Duration),
+    HandedBack,
+    Cut,
 }
 
 /// What the queue knows of the job. It is reported when the attempt is dropped.
@@ -61,55 +83,59 @@ enum State {
 }
 
 pub(super) struct Attempt<Q: Source> {
+    task: Task<Q>,
+    state: State,
+    guard: Guard,
+}
+
+/// The part of an attempt that never changes.
+struct Task<Q: Source> {
     context: Arc<Context<Q>>,
     job: Arc<Shared<Q::Job>>,
     name: String,
-    state: State,
-    /// This is `None` only while the attempt is being dropped.
-    guard: Option<Guard>,
+}
+
+impl<Q: Source> Context<Q> {
+    /// What logs and reports call the job.
+    pub(super) fn name(&self, job: &Q::Job) -> String {
+        let name = catch_unwind(AssertUnwindSafe(|| self.source.name(job)));
+        let name = name.unwrap_or_else(|_| "unnamed".to_owned());
+        // Most names need no escaping, and this runs for every job.
+        if name.len() <= MAX_NAME && name.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+            return name;
+        }
+        printable(&name, MAX_NAME)
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.drain.state().status().is_stopping()
+    }
 }
 
 impl<Q: Source> Attempt<Q> {
-    pub(super) fn new(context: &Arc<Context<Q>>, value: Q::Job) -> (Self, Job<Q::Job>) {
-        let name = catch_unwind(AssertUnwindSafe(|| context.source.name(&value)));
-        let mut name = name.unwrap_or_else(|_| "unnamed".to_owned());
-        // Most names need no escaping, and this runs for every job.
-        if name.len() > MAX_NAME || !name.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-            name = printable(&name, MAX_NAME);
-        }
-        let job = Job::new(&context.drain, value);
-        let attempt = Self {
-            guard: Some(adopt(context.drain.state()).named((WorkKind::Job, name.clone().into()))),
-            context: context.clone(),
-            job: job.shared(),
-            name,
+    pub(super) fn new(context: &Arc<Context<Q>>, job: Arc<Shared<Q::Job>>, name: String) -> Self {
+        Self {
+            guard: adopt(context.drain.state()).named((WorkKind::Job, name.clone().into())),
+            task: Task { context: context.clone(), job, name },
             state: State::Unsettled(None),
-        };
-        (attempt, job)
+        }
     }
 
-    /// Runs the job once `started` brings its handler. If the sender is dropped, it hands the job back.
-    pub(super) async fn run(mut self, mut lease: Lease, started: oneshot::Receiver<Started>) {
-        let Self { context, job, name, state, .. } = &mut self;
+    /// Carries out the order and settles the job, unless its lease is lost first.
+    pub(super) async fn run(mut self, lease: Option<Lease>, order: oneshot::Receiver<Order>) {
+        let Self { task, state, .. } = &mut self;
         let is_settling = AtomicBool::new(false);
         let lost = async {
-            let reason = lease.keep(&context.source, job, name).await;
+            let Some(mut lease) = lease else { return pending().await };
+            let reason = lease.keep(&task.context, &task.job, &task.name).await;
             // A renewal that crosses the settling call finds the job gone, which proves nothing.
             // Then only that call or the clock can say that the lease is lost.
             if is_settling.load(Relaxed) { lease.expired().await } else { reason }
         };
         let attempt = async {
-            let (outcome, _slot) = work(&context.drain, started).await;
-            match &outcome {
-                Outcome::Done => context.streak.reset(),
-                Outcome::Failed(error) => {
-                    context.streak.extend();
-                    log!(warn, job = *name, error = describe_error(&**error), "a job failed");
-                }
-                Outcome::Unfinished(_) => {}
-            }
+            let (outcome, _slot) = task.obey(order.await.ok()).await;
             is_settling.store(true, Relaxed);
-            settle(context, job.saved(), name, outcome, state).await;
+            task.settle(outcome, state).await;
         };
         tokio::select! {
             biased;
@@ -117,149 +143,191 @@ impl<Q: Source> Attempt<Q> {
             () = attempt => {}
         }
     }
-
-    fn report_lost(&self, reason: &str) {
-        let (state, name) = (self.context.drain.state(), &self.name);
-        self.job.mark_lost();
-        let total = self.context.leases_lost.fetch_add(1, Relaxed) + 1;
-        log!(warn, job = name, reason, total, "lost the lease of a job; the queue runs it again");
-        #[cfg(feature = "metrics")]
-        metrics::counter!("tower_drain_leases_lost_total").increment(1);
-        // The queue still has the job, so a loss in the past does not spoil a later stop.
-        if state.status().is_stopping() {
-            state.record_failure(&format!("job {name}"), &format!("lease lost: {reason}"));
-        }
-    }
-
-    fn report_unsettled(&self, error: &str) {
-        let (state, name) = (self.context.drain.state(), &self.name);
-        state.record_failure(&format!("job {name}"), &format!("not settled: {error}"));
-        // During a stop the verdict says this, once for all jobs.
-        if !state.status().is_stopping() {
-            log!(error, job = name, error, "gave up on settling a job");
-        }
-    }
 }
 
 impl<Q: Source> Drop for Attempt<Q> {
     fn drop(&mut self) {
-        let Some(guard) = self.guard.take() else { return };
-        match &self.state {
-            State::Settled(Outcome::Unfinished(Unfinished::NotStarted)) => guard.withdraw(),
-            State::Settled(Outcome::Unfinished(Unfinished::Cut)) => guard.abandon(),
+        let Self { task, state, guard } = self;
+        match state {
             // A job that ended by itself was not cut, however late the queue confirmed it.
-            State::Settled(_) => guard.complete(),
+            State::Settled(Outcome::Done) => guard.mark(Event::Finished),
+            State::Settled(Outcome::HandedBack | Outcome::Postponed(_)) => {
+                guard.mark(Event::HandedBack);
+            }
+            State::Settled(Outcome::Hopeless(_)) => guard.mark(Event::Buried),
+            State::Settled(Outcome::Failed { error, is_buried }) => {
+                task.report_failed(error, *is_buried);
+                guard.mark(Event::Failed);
+            }
+            State::Settled(Outcome::Cut) => guard.mark_lost(),
             State::Lost(reason) => {
-                self.report_lost(reason);
-                guard.withdraw();
+                task.report_lost(reason);
+                guard.mark_withdrawn();
             }
             State::Unsettled(error) => {
-                self.report_unsettled(error.as_deref().unwrap_or(NO_ANSWER));
-                guard.abandon();
+                task.report_unsettled(error.as_deref().unwrap_or(NO_ANSWER));
+                guard.mark_lost();
             }
         }
     }
 }
 
-/// Waits for the job to be started, and then for its handler. Dropping this aborts the handler.
-async fn work(
-    drain: &Drain,
-    started: oneshot::Receiver<Started>,
-) -> (Outcome, Option<OwnedSemaphorePermit>) {
-    let Ok(Started { work, slot }) = started.await else {
-        return (Outcome::Unfinished(Unfinished::NotStarted), None);
-    };
-    // The handler has its own task, so that it cannot block the renewals or the hand-back.
-    let mut task = JoinSet::new();
-    task.spawn(caught(|| work));
-    let ended = tokio::select! {
-        biased;
-        ended = task.join_next() => ended,
-        () = drain.until(Until::CUT) => {
-            task.abort_all();
-            timeout(ABORT_TIMEOUT, task.join_next()).await.ok().flatten()
-        }
-    };
-    let outcome = match ended {
-        Some(Ok(Ok(progress))) if progress.is_done() => Outcome::Done,
-        Some(Ok(Ok(_))) => Outcome::Unfinished(Unfinished::Checkpointed),
-        Some(Ok(Err(error))) => {
-            if is_caused_by_stop(drain, &error).await {
-                Outcome::Unfinished(Unfinished::Interrupted)
-            } else if drain.state().status().is_cut() {
-                // A call through one of the layers is cut at the same moment as the job that made it.
-                Outcome::Unfinished(Unfinished::Cut)
-            } else {
-                Outcome::Failed(error)
-            }
-        }
-        _ => Outcome::Unfinished(Unfinished::Cut),
-    };
-    (outcome, Some(slot))
-}
-
-/// Tells the queue the outcome, with retries, and keeps `state` up to date in case it is dropped.
-async fn settle<Q: Source>(
-    Context { drain, source, .. }: &Context<Q>,
-    job: Q::Job,
-    name: &str,
-    outcome: Outcome,
-    state: &mut State,
-) {
-    let (began, mut backoff) = (Instant::now(), Backoff::default());
-    loop {
-        let call = async {
-            match &outcome {
-                Outcome::Done => caught(|| source.ack(&job)).await,
-                Outcome::Failed(error) => caught(|| source.fail(&job, error)).await,
-                Outcome::Unfinished(why) => caught(|| source.hand_back_because(&job, *why)).await,
-            }
+impl<Q: Source> Task<Q> {
+    /// Returns the outcome, and the slot if the job keeps it until it is settled.
+    async fn obey(&self, order: Option<Order>) -> (Outcome, Option<Slot>) {
+        let Run { work, slot, is_new } = match order {
+            Some(Order::Run(run)) => run,
+            Some(Order::Postpone(pause)) => return (Outcome::Postponed(pause), None),
+            Some(Order::Bury(error)) => return (Outcome::Hopeless(error), None),
+            None => return (Outcome::HandedBack, None),
         };
-        let settled = timeout(QUEUE_TIMEOUT, call).await.unwrap_or_else(|_| Err(NO_ANSWER.into()));
-        let Err(error) = settled else { return *state = State::Settled(outcome) };
-        let reason = describe_error(&*error);
-        if is_caused_by::<LeaseLost>(&error) {
-            return *state = State::Lost(reason);
+        let outcome = match self.work(work).await {
+            Some(Ok(progress)) if progress.is_done() => {
+                self.context.streak.reset();
+                Outcome::Done
+            }
+            Some(Ok(_)) => Outcome::HandedBack,
+            Some(Err(error)) => {
+                if is_new && cause::<Postpone>(&error).is_none() {
+                    self.context.streak.extend();
+                }
+                // A queue that takes no more jobs may still give them out, so this job must not
+                // keep the others waiting while it is put back.
+                drop(slot);
+                return (self.judge(error).await, None);
+            }
+            None => Outcome::Cut,
+        };
+        (outcome, Some(slot))
+    }
+
+    /// Runs the handler, and returns `None` if it is cut. Dropping this aborts the handler.
+    async fn work(
+        &self,
+        work: BoxFuture<'static, Result<Progress, BoxError>>,
+    ) -> Option<Result<Progress, BoxError>> {
+        let drain = &self.context.drain;
+        // The handler has its own task, so that it cannot block the renewals or the hand-back.
+        let mut handler = JoinSet::new();
+        handler.spawn(Own::new(drain.state(), caught(|| work)));
+        let began = Instant::now();
+        loop {
+            tokio::select! {
+                biased;
+                ended = handler.join_next() => return ended?.ok(),
+                () = drain.until(Until::CUT) => break,
+                () = sleep(began.elapsed().max(LONG_JOB)) => {
+                    let minutes = began.elapsed().as_secs() / 60;
+                    log!(warn, job = self.name, "a job has been running for {minutes} minutes");
+                }
+            }
         }
-        *state = State::Unsettled(Some(reason.clone()));
-        if error.is::<Permanent>() {
-            return;
+        handler.abort_all();
+        timeout(ABORT_TIMEOUT, handler.join_next()).await.ok()??.ok()
+    }
+
+    /// Decides what a handler's error means.
+    async fn judge(&self, error: BoxError) -> Outcome {
+        let Context { drain, source, origin, .. } = &*self.context;
+        // A call through one of the layers is cut at the same moment as the job that made it.
+        if drain.state().status().is_cut() {
+            return Outcome::Cut;
         }
-        if began.elapsed() >= QUEUE_TIMEOUT {
+        let has_queue = *origin == Origin::Queue;
+        if let Some(postpone) = cause::<Postpone>(&error).filter(|_| has_queue) {
+            return Outcome::Postponed(postpone.pause);
+        }
+        let buries = AssertUnwindSafe(|| source.buries(&self.job.saved(), &error));
+        let is_buried = catch_unwind(buries).unwrap_or(false);
+        // One attempt is a small price for missing the signal. A burial is not.
+        if is_buried && !self.context.is_stopping() {
+            sleep(SIGNAL_LAG).await;
+        }
+        let text = describe_error(&*error);
+        if has_queue && self.context.is_stopping() {
+            log!(warn, job = self.name, error = text, "a job failed during the stop; it goes back");
+            // A worker in a later stage still fetches, and would run the job again at once.
+            drain.reached(Phase::LameDuck).await;
+            return Outcome::HandedBack;
+        }
+        log!(warn, job = self.name, error = text, "a job failed");
+        Outcome::Failed { error, is_buried }
+    }
+
+    /// Tells the queue the outcome, with retries, and keeps `state` up to date in case it is dropped.
+    async fn settle(&self, outcome: Outcome, state: &mut State) {
+        let Context { drain, source, .. } = &*self.context;
+        let job = self.job.saved();
+        let began = Instant::now();
+        let mut backoff = Backoff::default();
+        *state = loop {
+            let Err(error) = answered(tell(source, &job, &outcome)).await else {
+                break State::Settled(outcome);
+            };
+            let reason = describe_error(&*error);
+            let is_late = began.elapsed() >= QUEUE_TIMEOUT;
             // Once the renewals end, a queue with leases takes the job back by itself.
-            if source.lease().is_some() {
-                *state = State::Lost(reason);
+            if cause::<LeaseLost>(&error).is_some() || (is_late && source.lease().is_some()) {
+                break State::Lost(reason);
             }
-            return;
-        }
-        if drain.phase() < Phase::Cancelling {
-            log!(warn, job = name, error = reason, "cannot settle a job; trying again");
-        }
-        let deadline_is_near = async {
-            drain.reached(Phase::Cancelling).await;
-            sleep(LAST_TRIES_PAUSE).await;
+            if is_late || error.is::<Permanent>() {
+                break State::Unsettled(Some(reason));
+            }
+            if drain.phase() < Phase::Cancelling {
+                log!(warn, job = self.name, error = reason, "cannot settle a job; trying again");
+            }
+            *state = State::Unsettled(Some(reason));
+            let deadline_is_near = async {
+                drain.reached(Phase::Cancelling).await;
+                sleep(LAST_TRIES_PAUSE).await;
+            };
+            let _ = timeout(backoff.after_failure(), deadline_is_near).await;
         };
-        let _ = timeout(backoff.after_failure(), deadline_is_near).await;
+    }
+
+    fn spoil_the_exit(&self, why: &str) {
+        self.context.drain.state().record_failure(&format!("job {}", self.name), why);
+    }
+
+    fn report_failed(&self, error: &BoxError, is_buried: bool) {
+        if is_buried {
+            self.context.drain.state().record(Event::Buried);
+        }
+        // The stop may have caused the error, and no queue will run the job again.
+        if self.context.origin != Origin::Queue && self.context.is_stopping() {
+            self.spoil_the_exit(&describe_error(&**error));
+        }
+    }
+
+    fn report_lost(&self, reason: &str) {
+        self.job.mark_lost();
+        let total = self.context.leases_lost.fetch_add(1, Relaxed) + 1;
+        let job = &self.name;
+        log!(warn, job, reason, total, "lost the lease of a job; the queue runs it again");
+        #[cfg(feature = "metrics")]
+        metrics::counter!("tower_drain_leases_lost_total").increment(1);
+        // The queue still has the job, so a loss in the past does not spoil a later stop.
+        if self.context.is_stopping() {
+            self.spoil_the_exit(&format!("lease lost: {reason}"));
+        }
+    }
+
+    fn report_unsettled(&self, error: &str) {
+        self.spoil_the_exit(&format!("not settled: {error}"));
+        // During a stop the verdict says this, once for all jobs.
+        if !self.context.is_stopping() {
+            log!(error, job = self.name, error, "gave up on settling a job");
+        }
     }
 }
 
-/// A subprocess can die of a signal before this process has acted on the same signal.
-const SIGNAL_LAG: Duration = Duration::from_millis(250);
-
-pub(super) async fn is_caused_by_stop(drain: &Drain, error: &BoxError) -> bool {
-    let is_stopping = || drain.state().status().is_stopping();
-    if !names_stop_signal(error) {
-        return is_stopping() && is_caused_by::<Draining>(error);
+async fn tell<Q: Source>(source: &Q, job: &Q::Job, outcome: &Outcome) -> Result<(), BoxError> {
+    match outcome {
+        Outcome::Done => caught(|| source.ack(job)).await,
+        Outcome::Failed { error, .. } | Outcome::Hopeless(error) => {
+            caught(|| source.fail(job, error)).await
+        }
+        Outcome::Postponed(pause) => caught(|| source.postpone(job, *pause)).await,
+        Outcome::HandedBack | Outcome::Cut => caught(|| source.hand_back(job)).await,
     }
-    if !is_stopping() {
-        tokio::time::sleep(SIGNAL_LAG).await;
-    }
-    is_stopping()
-}
-
-/// An `ExitStatus` is not an error, so it reaches us only as text, such as "signal: 15 (SIGTERM)".
-fn names_stop_signal(error: &BoxError) -> bool {
-    causes(error)
-        .map(ToString::to_string)
-        .any(|text| text.contains("(SIGTERM)") || text.contains("(SIGINT)"))
 }

@@ -1,30 +1,33 @@
+//! The worker as a user builds it.
+
 use std::fmt;
+use std::future::{Ready, ready};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::Stream;
 use futures_util::future::BoxFuture;
-use tokio::sync::Semaphore;
 use tower_service::Service;
 
 use super::feed::Feed;
 use super::job::{Job, Progress};
 use super::memory::{Channel, InMemory};
 use super::source::Source;
+use crate::sync::Mutex;
 use crate::{BoxError, Drain, Phase};
 
 /// Fetches jobs from a [`Source`], runs them through a handler, and settles them. Await it to run it.
 ///
 /// - At the signal it stops fetching, and hands back the jobs that it has not started.
-/// - Running jobs finish, or [checkpoint](Job::checkpoint) when the deadline is near.
+/// - Running jobs finish, or [checkpoint](Job::checkpoint) at the notice, half-way to the cut.
 /// - At the cut the rest are dropped and handed back, all at once.
 ///
 /// It fetches no more jobs than it has room for, and one at a time while the handler's `poll_ready`
-/// makes it wait. After five failures in a row it also pauses between jobs, for up to a second,
-/// until one succeeds.
+/// makes it wait. While new jobs keep failing, it also pauses between them.
 ///
-/// It ends when every job is settled, and the drain is not drained before that. It fails only if the
-/// handler's `poll_ready` does. Dropping it drops its jobs unsettled, so do not race it against
-/// the stop or give it to [`Drain::spawn`].
+/// It ends when every job is settled, and the drain is not drained before that. It fails if the
+/// handler's `poll_ready` does, or if its [queue is gone](super::QueueGone). Dropping it drops its
+/// jobs unsettled, so do not race it against the stop or give it to [`Drain::spawn`].
 ///
 /// ```
 /// use tower::{BoxError, service_fn};
@@ -46,6 +49,7 @@ use crate::{BoxError, Drain, Phase};
 pub struct Worker {
     start: Box<dyn FnOnce(Settings) -> BoxFuture<'static, Result<(), BoxError>> + Send>,
     settings: Settings,
+    contact: Contact,
 }
 
 impl Worker {
@@ -63,22 +67,24 @@ impl Worker {
     {
         // The hold is taken now, so that a stop before the first poll waits for a channel's backlog.
         let (drain, hold) = (drain.clone(), drain.state().hold());
+        let contact = Contact::default();
+        let for_feed = contact.clone();
         let start = move |settings| -> BoxFuture<'static, _> {
             Box::pin(async move {
                 let _hold = hold;
-                Feed::new(drain, source, settings).run(handler).await
+                Feed::new(drain, source, settings, for_feed).run(handler).await
             })
         };
-        Self { start: Box::new(start), settings: Settings::default() }
+        Self { start: Box::new(start), settings: Settings::default(), contact }
     }
 
     /// A worker for the items of a stream. It stops polling the stream at the signal, and ends if
     /// the stream does.
     ///
-    /// What the stream has buffered is dropped with it and is not reported, so use
-    /// [`from_channel`](Self::from_channel) for a channel. A stream cannot take a job back, so a job
-    /// that checkpoints or is cut makes the exit unclean. If the items can be acknowledged,
-    /// implement [`Source`].
+    /// What the stream has buffered is dropped with it. That makes the exit unclean if its
+    /// `size_hint` shows it, so use [`from_channel`](Self::from_channel) for a channel. A stream
+    /// cannot take a job back, so a job that fails during a stop, checkpoints or is cut makes the
+    /// exit unclean too. If the items can be acknowledged, implement [`Source`].
     pub fn from_stream<T, H>(
         drain: &Drain,
         stream: impl Stream<Item = T> + Send + 'static,
@@ -115,7 +121,7 @@ impl Worker {
 
     /// How many jobs may run at once. Zero is taken as one.
     pub fn concurrency(mut self, jobs: usize) -> Self {
-        self.settings.concurrency = jobs.clamp(1, Semaphore::MAX_PERMITS);
+        self.settings.concurrency = jobs.clamp(1, MAX_CONCURRENCY);
         self
     }
 
@@ -123,6 +129,18 @@ impl Worker {
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.settings.poll_interval = interval;
         self
+    }
+
+    /// A readiness check that fails while the worker's fetches or renewals do.
+    ///
+    /// ```
+    /// # fn add(shutdown: tower_drain::Shutdown, worker: tower_drain::worker::Worker) {
+    /// shutdown.check("queue", worker.health()).worker("jobs", worker);
+    /// # }
+    /// ```
+    pub fn health(&self) -> impl Fn() -> Ready<Result<(), BoxError>> + Send + use<> {
+        let Contact(trouble) = self.contact.clone();
+        move || ready(trouble.lock().clone().map_or(Ok(()), |error| Err(error.into())))
     }
 }
 
@@ -141,6 +159,22 @@ impl fmt::Debug for Worker {
     }
 }
 
+/// Why the worker's last call to its queue failed, if it did.
+#[derive(Clone, Default)]
+pub(super) struct Contact(Arc<Mutex<Option<String>>>);
+
+impl Contact {
+    pub(super) fn made(&self) {
+        *self.0.lock() = None;
+    }
+
+    pub(super) fn lost(&self, error: String) {
+        *self.0.lock() = Some(error);
+    }
+}
+
+/// A semaphore can give this many permits at once, on any platform.
+const MAX_CONCURRENCY: usize = 1 << 28;
 /// An idle worker asks its queue four times a second, which is cheap and still feels prompt.
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -1,3 +1,6 @@
+//! What a handler is given, and what it can answer.
+
+use std::error::Error;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
@@ -6,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::sync::Mutex;
-use crate::{Drain, Phase, Wait};
+use crate::{BoxError, Drain, Phase, Wait};
 
 /// What a handler is called with: the job itself, through `Deref`, and the notice to stop.
 ///
@@ -89,8 +92,8 @@ impl<T: Clone> Job<T> {
         Self { value: OnceLock::new(), shared: Arc::new(shared), drain: drain.clone() }
     }
 
-    /// Records the job's progress, so that it is kept even if the handler is cut later. The record
-    /// is a copy in memory, and the queue sees it only when the job is settled.
+    /// Records the job's progress, so that it is kept if the handler later fails or is cut. The
+    /// record is a copy in memory. The queue sees it at each renewal, and when the job is settled.
     pub fn save(&self) {
         if let Some(value) = self.value.get() {
             *self.shared.saved.lock() = value.clone();
@@ -111,14 +114,14 @@ impl<T: Clone> Job<T> {
 }
 
 impl<T> Job<T> {
-    /// Whether it is time to checkpoint, because the deadline is near or the job's lease is lost.
+    /// Whether it is time to checkpoint, because the notice has come or the job's lease is lost.
     /// It is cheap enough to ask on every turn of a loop.
     pub fn is_cancelling(&self) -> bool {
         self.drain.state().status().reached(Phase::Cancelling) || self.shared.is_lost.load(Relaxed)
     }
 
-    /// Resolves when the deadline is near. It does not resolve for a lost lease, since the handler's
-    /// future is then dropped.
+    /// Resolves at the notice. It does not resolve for a lost lease, since the handler's future is
+    /// then dropped.
     pub fn cancelling(&self) -> Wait {
         self.drain.reached(Phase::Cancelling)
     }
@@ -158,3 +161,67 @@ impl<T: fmt::Debug> fmt::Debug for Job<T> {
         }
     }
 }
+
+/// The error by which a handler says that its job will never work. The queue buries the job at once.
+///
+/// ```
+/// use tower_drain::{BoxError, worker::{Bury, Job}};
+///
+/// async fn charge(job: Job<String>) -> Result<(), BoxError> {
+///     let cents: u64 = job.parse().map_err(Bury::new)?;
+///     println!("charging {cents}");
+///     Ok(())
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Bury(BoxError);
+
+impl Bury {
+    /// Makes the error from its cause, which is stored with the job.
+    pub fn new(cause: impl Into<BoxError>) -> Self {
+        Self(cause.into())
+    }
+}
+
+impl fmt::Display for Bury {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the job cannot succeed")
+    }
+}
+
+impl Error for Bury {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&*self.0)
+    }
+}
+
+/// The error by which a handler says "not now". The job goes back with its saved progress, runs
+/// again after a pause, and uses no attempt.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_drain::{BoxError, worker::{Job, Postpone}};
+///
+/// async fn call_a_partner_that_limits_us(_: Job<String>) -> Result<(), BoxError> {
+///     Err(Postpone::new(Duration::from_secs(60)).into())
+/// }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Postpone {
+    pub(super) pause: Duration,
+}
+
+impl Postpone {
+    /// Asks for the job to run again no sooner than after `pause`.
+    pub const fn new(pause: Duration) -> Self {
+        Self { pause }
+    }
+}
+
+impl fmt::Display for Postpone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "postponed for {:?}", self.pause)
+    }
+}
+
+impl Error for Postpone {}

@@ -1,15 +1,15 @@
 //! Renews a job's lease, and knows when it has run out.
 
 use std::convert::Infallible;
-use std::future::pending;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::attempt::Context;
 use super::job::Shared;
-use super::source::{LeaseLost, RENEWALS_PER_LEASE, Source, caught, is_caused_by};
+use super::source::{LeaseLost, RENEWALS_PER_LEASE, Source, caught, cause};
 use super::throttle::Backoff;
 use crate::BoxError;
 use crate::drain::describe_error;
@@ -21,78 +21,78 @@ const EXPIRED: &str = "it could not be renewed in time";
 
 #[derive(Clone, Copy)]
 pub(super) struct Lease {
-    /// `None` if the source does not say when a lease ends.
-    length: Option<Duration>,
-    /// `None` if the source needs no renewals.
-    period: Option<Duration>,
+    length: Duration,
+    period: Duration,
     /// When the fetch or the last good renewal began. The queue's clock started no earlier.
     granted_at: Instant,
 }
 
 impl Lease {
-    pub(super) fn new(source: &impl Source, granted_at: Instant) -> Self {
-        let period = source.renew_every().map(|period| period.max(SHORTEST_PERIOD));
-        Self { length: source.lease(), period, granted_at }
-    }
-
-    /// Whether the queue gives out a job again if this worker never settles it.
-    pub(super) fn can_expire(&self) -> bool {
-        self.length.or(self.period).is_some()
+    /// Returns `None` if the source has no leases.
+    pub(super) fn new(source: &impl Source, granted_at: Instant) -> Option<Self> {
+        let length = source.lease()?;
+        let period = source.renew_every(length).max(SHORTEST_PERIOD);
+        Some(Self { length, period, granted_at })
     }
 
     /// Renews the lease until it is lost, and then says why.
     pub(super) async fn keep<Q: Source>(
         &mut self,
-        source: &Q,
+        context: &Context<Q>,
         job: &Shared<Q::Job>,
         name: &str,
     ) -> String {
-        let Some(period) = self.period else { return self.expired().await };
-        let (mut since, mut pause, mut backoff) = (self.granted_at, period, Backoff::default());
-        while !self.time_left().is_zero() {
-            sleep(pause.saturating_sub(since.elapsed()).min(self.time_left())).await;
-            if self.time_left().is_zero() {
+        let mut last_try = self.granted_at;
+        let mut pause = self.period;
+        let mut backoff = Backoff::default();
+        while !self.is_over() {
+            sleep(pause.saturating_sub(last_try.elapsed()).min(self.time_left())).await;
+            if self.is_over() {
                 break;
             }
-            (since, pause) = (Instant::now(), period);
+            last_try = Instant::now();
             // The box keeps a renewal's state out of the many jobs that end before their first.
-            match Box::pin(self.renew(source, job.saved(), period)).await {
+            let renewed = Box::pin(self.renew(&context.source, job.saved())).await;
+            match renewed {
                 // An answer that is read late may be for a renewal that the queue also got late.
-                Ok(()) if self.time_left().is_zero() => break,
-                Ok(()) => (self.granted_at, backoff) = (since, Backoff::default()),
-                Err(error) if is_caused_by::<LeaseLost>(&error) => return describe_error(&*error),
+                Ok(()) if self.is_over() => break,
+                Ok(()) => {
+                    context.contact.made();
+                    self.granted_at = last_try;
+                    pause = self.period;
+                    backoff = Backoff::default();
+                }
+                Err(error) if cause::<LeaseLost>(&error).is_some() => {
+                    return describe_error(&*error);
+                }
                 Err(error) => {
-                    log!(warn, job = name, error = describe_error(&*error), "cannot renew a lease");
-                    if self.length.is_some() {
-                        pause = backoff.after_failure().min(period);
-                    }
+                    let error = describe_error(&*error);
+                    log!(warn, job = name, error, "cannot renew a lease");
+                    context.contact.lost(error);
+                    pause = backoff.after_failure().min(self.period);
                 }
             }
         }
         EXPIRED.to_owned()
     }
 
-    async fn renew<Q: Source>(
-        &self,
-        source: &Q,
-        job: Q::Job,
-        period: Duration,
-    ) -> Result<(), BoxError> {
-        let limit = period.max(self.length.unwrap_or_default() / RENEWALS_PER_LEASE);
+    async fn renew<Q: Source>(&self, source: &Q, job: Q::Job) -> Result<(), BoxError> {
+        let limit = self.period.max(self.length / RENEWALS_PER_LEASE);
         timeout(limit.min(self.time_left()), caught(|| source.renew(&job))).await?
     }
 
     /// Resolves when the lease runs out, if nothing renews it.
     pub(super) async fn expired(&self) -> String {
-        match self.length {
-            Some(_) => sleep(self.time_left()).await,
-            None => pending().await,
-        }
+        sleep(self.time_left()).await;
         EXPIRED.to_owned()
     }
 
     fn time_left(&self) -> Duration {
-        self.length.map_or(Duration::MAX, |length| length.saturating_sub(self.granted_at.elapsed()))
+        self.length.saturating_sub(self.granted_at.elapsed())
+    }
+
+    fn is_over(&self) -> bool {
+        self.time_left().is_zero()
     }
 }
 
@@ -106,13 +106,13 @@ pub(super) struct RuntimeWaker {
 }
 
 impl RuntimeWaker {
-    pub(super) fn start(renew_every: Duration) -> Option<Self> {
+    pub(super) fn start(lease: Lease) -> Option<Self> {
         let runtime = Handle::current();
         if runtime.runtime_flavor() == RuntimeFlavor::CurrentThread {
             return None;
         }
         // A renewal is then late by half a period at most.
-        let interval = (renew_every / 2).max(SHORTEST_PERIOD);
+        let interval = (lease.period / 2).max(SHORTEST_PERIOD);
         let (_stop, stopped) = mpsc::channel();
         let wake = move || {
             while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {

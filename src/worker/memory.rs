@@ -16,14 +16,17 @@ use crate::{BoxError, Drain, Phase};
 pub(super) enum Permanent {
     Exhausted,
     CannotHandBack,
+    /// A stream says that it holds at least this many jobs.
+    Unread(usize),
 }
 
 impl fmt::Display for Permanent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Exhausted => "the source has ended",
-            Self::CannotHandBack => "a stream or channel cannot take a job back",
-        })
+        match self {
+            Self::Exhausted => f.write_str("the source has ended"),
+            Self::CannotHandBack => f.write_str("a stream or channel cannot take a job back"),
+            Self::Unread(jobs) => write!(f, "the stream was dropped with {jobs} jobs in it"),
+        }
     }
 }
 
@@ -57,7 +60,7 @@ channel!(UnboundedReceiver);
 
 pub(super) struct InMemory<T> {
     jobs: Mutex<Pin<Box<dyn Stream<Item = T> + Send>>>,
-    /// A channel's backlog is finite, so it can be reported. A stream may have no end.
+    /// A channel's backlog is finite, so it can be read to its end. A stream may have none.
     has_backlog: bool,
 }
 
@@ -105,12 +108,17 @@ impl<T: Clone + Send + Sync + 'static> Source for InMemory<T> {
         true
     }
 
-    /// Returns what a channel still holds, so that none of it is dropped unreported.
+    /// Returns what a channel still holds, and counts what a stream does, so that none of it is
+    /// dropped unreported.
     async fn stop_fetching(&self) -> Result<Vec<T>, Permanent> {
-        if !self.has_backlog {
-            return Ok(Vec::new());
-        }
         let mut jobs = self.jobs.lock().await;
+        if !self.has_backlog {
+            return match jobs.size_hint() {
+                // The greatest hint is that of a stream that makes up its items without end.
+                (0 | usize::MAX, _) => Ok(Vec::new()),
+                (unread, _) => Err(Permanent::Unread(unread)),
+            };
+        }
         let next = || tokio::task::unconstrained(jobs.next()).now_or_never().flatten();
         Ok(std::iter::from_fn(next).collect())
     }

@@ -1,7 +1,7 @@
 //! Stops background work without losing or repeating a job.
 //!
 //! - [`Worker`] joins a [`Source`] of jobs to a handler, which is a Tower service. The crate
-//!   `tower-drain-queues` has sources for Redis Streams, NATS JetStream and RabbitMQ.
+//!   `tower-drain-queues` has sources for Postgres, Redis Streams, NATS JetStream and RabbitMQ.
 //! - [`repeat`] and [`repeat_blocking`] are for periodic jobs, and for loops that fetch and run a
 //!   job in one step.
 //!
@@ -13,8 +13,8 @@
 //! - To **settle** a job is to tell the queue how it ended: it is acknowledged, failed or handed back.
 //! - To **hand back** a job is to return it to the queue unfinished, with no attempt counted.
 //! - A **lease** is the time for which the queue keeps a fetched job from other workers.
-//! - The **notice** tells a handler that the deadline is near. It comes with
-//!   [`Phase::Cancelling`](crate::Phase::Cancelling).
+//! - The **notice** tells a handler to save its progress. A queue's jobs get it half-way from the
+//!   signal to the cut.
 //! - The **cut** is the deadline, at which handlers that still run are dropped.
 
 mod attempt;
@@ -28,7 +28,7 @@ mod source;
 mod throttle;
 
 pub use self::handle::Worker;
-pub use self::job::{Job, Progress};
+pub use self::job::{Bury, Job, Postpone, Progress};
 pub use self::memory::Channel;
 pub use self::repeat::{Again, repeat, repeat_blocking};
-pub use self::source::{LeaseLost, Source, Unfinished};
+pub use self::source::{History, LeaseLost, QueueGone, Source};

@@ -7,20 +7,28 @@ use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tokio::time::timeout;
 
+use super::job::Postpone;
 use crate::BoxError;
 use crate::drain::{describe_panic, error_chain};
 
 /// Renewing this often leaves time for a renewal that hangs, and for another after it.
 pub(super) const RENEWALS_PER_LEASE: u32 = 3;
+/// How long the worker waits for a queue that does not answer. A failover fits within it.
+pub(super) const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A chain of causes can be a cycle, so only this many are read.
+const MAX_CAUSES: usize = 16;
+
+pub(super) const NO_ANSWER: &str = "the queue did not answer in time";
 
 /// A queue, as a [`Worker`](super::Worker) sees it.
 ///
 /// Every job that [`fetch`](Self::fetch) returns is settled by exactly one of [`ack`](Self::ack),
-/// [`fail`](Self::fail) and [`hand_back`](Self::hand_back), unless its lease is lost. Each should
-/// return only when the queue has confirmed it. A call that fails is retried, so make them safe to
-/// repeat, and return [`LeaseLost`] from one that can never succeed. Calls for different jobs run
-/// at the same time.
+/// [`fail`](Self::fail), [`hand_back`](Self::hand_back) and [`postpone`](Self::postpone), unless
+/// its lease is lost. Each should return only when the queue has confirmed it. A call that fails is
+/// retried, so make them safe to repeat, and return [`LeaseLost`] from one that can never succeed.
+/// Calls for different jobs run at the same time.
 ///
 /// Settling goes on after the cut, so keep this crate's layers off the queue's client.
 ///
@@ -36,6 +44,9 @@ pub trait Source: Send + Sync + 'static {
     ///
     /// It may wait for a job, but a stop waits for it in turn, so keep that to a second or so.
     /// After an empty fetch the worker [pauses](super::Worker::poll_interval).
+    ///
+    /// A failure is logged and tried again. With no [`lease`](Self::lease) it also makes the exit
+    /// unclean, because the lost answer may have held a job. See also [`QueueGone`].
     fn fetch(
         &self,
         room: usize,
@@ -44,8 +55,8 @@ pub trait Source: Send + Sync + 'static {
     /// Tells the queue that the job is done.
     fn ack(&self, job: &Self::Job) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    /// Tells the queue that the handler failed or panicked. Retry the job after a pause, or set it
-    /// aside for good.
+    /// Tells the queue that the handler failed or panicked. Retry the job after a pause, with its
+    /// [saved](super::Job::save) progress, or bury it. The error may be a [`Bury`](super::Bury).
     fn fail(
         &self,
         job: &Self::Job,
@@ -56,14 +67,30 @@ pub trait Source: Send + Sync + 'static {
     /// [saved](super::Job::save) progress, and do not count an attempt.
     fn hand_back(&self, job: &Self::Job) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    /// Returns an unfinished job, and says why it is unfinished. The worker calls this, and by
-    /// default it calls [`hand_back`](Self::hand_back).
-    fn hand_back_because(
+    /// Returns a job to the queue, to run no sooner than after `pause`, and counts no attempt. By
+    /// default it calls [`fail`](Self::fail), which does count one.
+    fn postpone(
         &self,
         job: &Self::Job,
-        _reason: Unfinished,
+        pause: Duration,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send {
-        self.hand_back(job)
+        async move { self.fail(job, &Postpone::new(pause).into()).await }
+    }
+
+    /// Whether [`fail`](Self::fail) buries the job for this error, so that the report can count it.
+    fn buries(&self, _job: &Self::Job, _error: &BoxError) -> bool {
+        false
+    }
+
+    /// What became of the job's earlier runs. It is asked once, when the job has been fetched.
+    fn history(&self, _job: &Self::Job) -> History {
+        History::Clean
+    }
+
+    /// Stores that a [suspect](History::Suspect) job is about to run alone. If this worker now dies
+    /// without settling it, the job is to blame.
+    fn isolate(&self, _job: &Self::Job) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        async { Ok(()) }
     }
 
     /// What logs and reports call the job.
@@ -77,16 +104,16 @@ pub trait Source: Send + Sync + 'static {
         None
     }
 
-    /// How often to [`renew`](Self::renew) each job's lease. The default is a third of
-    /// [`lease`](Self::lease), or never if there is none.
-    fn renew_every(&self) -> Option<Duration> {
-        self.lease().map(|lease| lease / RENEWALS_PER_LEASE)
+    /// How often to [`renew`](Self::renew) a lease of this length. The default is a third of it.
+    fn renew_every(&self, lease: Duration) -> Duration {
+        lease / RENEWALS_PER_LEASE
     }
 
     /// Extends the job's lease. Return [`LeaseLost`] if the job is no longer this worker's. Any
     /// other failure is logged, and the job runs on while its lease lasts.
     ///
-    /// Renewals go on until the job is settled, so one can reach the queue just after that.
+    /// The job has its saved progress: store that too, and it survives a crash. Renewals go on
+    /// until the job is settled, so one can reach the queue just after that.
     fn renew(&self, _job: &Self::Job) -> impl Future<Output = Result<(), Self::Error>> + Send {
         async { Ok(()) }
     }
@@ -117,19 +144,19 @@ pub trait Source: Send + Sync + 'static {
     }
 }
 
-/// Why a job is [handed back](Source::hand_back_because).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a queue knows of a job's earlier runs. See [`Source::history`].
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Unfinished {
-    /// The handler never saw the job.
-    NotStarted,
-    /// The handler returned a [checkpoint](super::Job::checkpoint).
-    Checkpointed,
-    /// The handler failed because of the stop: a service that it calls had drained, or the stop's
-    /// signal ended its subprocess.
-    Interrupted,
-    /// The handler was dropped at the deadline.
-    Cut,
+pub enum History {
+    /// Nothing is known against the job.
+    Clean,
+    /// The job has failed before, so another failure is no sign of an outage.
+    Failed,
+    /// Workers have died while they held the job. It runs with no other job of this worker beside
+    /// it, and is [postponed](Source::postpone) while the worker cannot arrange that.
+    Suspect,
+    /// The job must not run, for this reason. The worker fails it with a [`Bury`](super::Bury).
+    Hopeless(String),
 }
 
 /// The error by which a [`Source`] says that a job is no longer this worker's, and that the queue
@@ -156,8 +183,31 @@ impl fmt::Display for LeaseLost {
 
 impl Error for LeaseLost {}
 
-/// A chain of causes can be a cycle, so only this many are read.
-const MAX_CAUSES: usize = 8;
+/// The error by which a fetch says that the queue no longer exists, and cannot be made again.
+///
+/// A failover can look like this, so the worker goes on trying for about ten seconds. Then it ends
+/// with the error, which makes the exit unclean.
+#[derive(Debug)]
+pub struct QueueGone(BoxError);
+
+impl QueueGone {
+    /// Makes the error from what the queue answered.
+    pub fn new(cause: impl Into<BoxError>) -> Self {
+        Self(cause.into())
+    }
+}
+
+impl fmt::Display for QueueGone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the queue is gone")
+    }
+}
+
+impl Error for QueueGone {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&*self.0)
+    }
+}
 
 pub(super) fn panic_error(payload: &(dyn Any + Send)) -> BoxError {
     format!("panicked: {}", describe_panic(payload)).into()
@@ -175,11 +225,14 @@ where
     }
 }
 
-/// The error, followed by its causes.
-pub(super) fn causes(error: &BoxError) -> impl Iterator<Item = &(dyn Error + 'static)> {
-    error_chain(&**error).take(MAX_CAUSES)
+/// Gives up on a call to the queue that gets no answer.
+pub(super) async fn answered<T>(
+    call: impl Future<Output = Result<T, BoxError>>,
+) -> Result<T, BoxError> {
+    timeout(QUEUE_TIMEOUT, call).await.unwrap_or_else(|_| Err(NO_ANSWER.into()))
 }
 
-pub(super) fn is_caused_by<E: Error + 'static>(error: &BoxError) -> bool {
-    causes(error).any(|cause| cause.is::<E>())
+/// Finds an `E` among the error and its causes.
+pub(super) fn cause<E: Error + 'static>(error: &BoxError) -> Option<&E> {
+    error_chain(&**error).take(MAX_CAUSES).find_map(|cause| cause.downcast_ref())
 }

@@ -1,20 +1,21 @@
-//! Keeps a worker from taking jobs that its handler would only delay or fail.
+//! The pace of a worker: how much it fetches, and how long it waits.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// The size of the first fetch, when nothing is known of the handler yet.
 const FIRST_BATCH: usize = 4;
 /// Fewer failures in a row than this are taken for bad jobs, and not for an outage.
 const OUTAGE_FAILURES: u32 = 5;
-/// A long run of bad jobs looks like an outage, and the good jobs behind it wait this long for each.
+/// A run of bad jobs looks like an outage, so the pause grows slowly. Fifty cost about a second.
+const PAUSE_PER_FAILURE: Duration = Duration::from_millis(1);
 const LONGEST_OUTAGE_PAUSE: Duration = Duration::from_secs(1);
 
-/// The number of jobs that have failed since the last one that succeeded.
-#[derive(Clone, Default)]
-pub(super) struct FailureStreak(Arc<AtomicU32>);
+/// The number of new jobs that have failed since the last job that succeeded.
+#[derive(Default)]
+pub(super) struct FailureStreak(AtomicU32);
 
 impl FailureStreak {
     pub(super) fn extend(&self) {
@@ -24,46 +25,65 @@ impl FailureStreak {
     pub(super) fn reset(&self) {
         self.0.store(0, Relaxed);
     }
+
+    /// How long to wait after starting a new job, if they keep failing.
+    pub(super) fn outage_pause(&self) -> Option<Duration> {
+        let failures = self.0.load(Relaxed);
+        (failures >= OUTAGE_FAILURES)
+            .then(|| (PAUSE_PER_FAILURE * failures).min(LONGEST_OUTAGE_PAUSE))
+    }
 }
 
 /// Sizes fetches as TCP's slow start sizes its window. Each job that starts adds one to the next
 /// fetch, and any sign of trouble takes it back to a single job.
-pub(super) struct Throttle {
-    batch: usize,
-    streak: FailureStreak,
-    backoff: Backoff,
-    /// Whether a job has started since the last pause. An idle worker has no reason to pause.
-    has_started: bool,
+pub(super) struct Batch(usize);
+
+impl Batch {
+    pub(super) const FIRST: Self = Self(FIRST_BATCH);
+
+    pub(super) fn size(&self) -> usize {
+        self.0
+    }
+
+    pub(super) fn grow(&mut self) {
+        self.0 = self.0.saturating_add(1);
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.0 = 1;
+    }
 }
 
-impl Throttle {
-    pub(super) fn new(streak: FailureStreak) -> Self {
-        Self { batch: FIRST_BATCH, streak, backoff: Backoff::default(), has_started: false }
+const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long a worker starts nothing, so that a suspect job can run alone.
+///
+/// A job that runs for hours must not stall the worker. So after a wait in vain there is no other
+/// until the jobs that outlasted it have ended. The next is twice as long, in case all are so slow.
+pub(super) struct Patience {
+    limit: Duration,
+    /// Each job holds a clone while it runs.
+    running: Arc<()>,
+    outlasted: Weak<()>,
+}
+
+impl Patience {
+    pub(super) fn new() -> Self {
+        Self { limit: FIRST_PATIENCE, running: Arc::new(()), outlasted: Weak::new() }
     }
 
-    /// The most jobs that the next fetch should take.
-    pub(super) fn batch(&self) -> usize {
-        self.batch
+    pub(super) fn token(&self) -> Arc<()> {
+        self.running.clone()
     }
 
-    pub(super) fn job_started(&mut self) {
-        self.batch = self.batch.saturating_add(1);
-        self.has_started = true;
+    /// Returns `None` if waiting would be in vain.
+    pub(super) fn limit(&self) -> Option<Duration> {
+        (self.outlasted.strong_count() == 0).then_some(self.limit)
     }
 
-    pub(super) fn handler_was_busy(&mut self) {
-        self.batch = 1;
-    }
-
-    /// How long to wait before the next job, if jobs keep failing.
-    pub(super) fn outage_pause(&mut self) -> Option<Duration> {
-        if self.streak.0.load(Relaxed) < OUTAGE_FAILURES {
-            self.backoff = Backoff::default();
-            return None;
-        }
-        self.batch = 1;
-        std::mem::take(&mut self.has_started)
-            .then(|| self.backoff.after_failure().min(LONGEST_OUTAGE_PAUSE))
+    pub(super) fn run_out(&mut self) {
+        self.outlasted = Arc::downgrade(&std::mem::take(&mut self.running));
+        self.limit = self.limit.saturating_mul(2);
     }
 }
 
@@ -83,5 +103,9 @@ impl Backoff {
         let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(self.failures));
         self.failures = self.failures.saturating_add(1);
         pause.min(LONGEST_PAUSE)
+    }
+
+    pub(super) fn failures(&self) -> u32 {
+        self.failures
     }
 }

@@ -71,3 +71,25 @@ async fn an_item_that_comes_with_the_signal_is_run() {
     let report = shutdown.run().await;
     assert_eq!((report.is_clean(), report.finished()), (true, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_a_stream_says_that_it_still_holds_is_reported() {
+    let shutdown = shutdown();
+    let stream = futures_util::stream::iter([(0, 2); 10]);
+    let handler = service_fn(|job| work(job, true));
+    shutdown.worker("jobs", Worker::from_stream(&shutdown.drain(), stream, handler));
+    let report = stop_after(&shutdown, 3.0).await;
+    assert_eq!(report.failures()[0].error(), "the stream was dropped with 8 jobs in it");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_from_memory_that_fails_during_the_stop_makes_it_unclean() {
+    let (shutdown, (sender, receiver)) = (shutdown(), mpsc::unbounded_channel());
+    let handler = service_fn(async |_| Err::<(), _>("the pool is closed"));
+    shutdown.worker("jobs", Worker::from_channel(&shutdown.drain(), receiver, handler));
+    shutdown.stop("test");
+    sender.send(7).unwrap();
+    let report = shutdown.run().await;
+    assert_eq!((report.exit_code(), report.finished(), report.failed()), (1, 0, 1));
+    assert_eq!(report.failures()[0].error(), "the pool is closed");
+}

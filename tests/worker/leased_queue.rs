@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tower::service_fn;
-use tower_drain::worker::{LeaseLost, Source, Unfinished, Worker};
+use tower_drain::worker::{Bury, History, Job, LeaseLost, Progress, QueueGone, Source, Worker};
 use tower_drain::{BoxError, Report};
 
 use crate::queue::{Queue, SECOND, Task, shutdown, stop_after, work};
@@ -15,6 +15,7 @@ pub enum Answer {
     Lost,
     Error,
     Silence,
+    Gone,
 }
 
 impl Answer {
@@ -23,6 +24,7 @@ impl Answer {
             Self::Yes => Ok(()),
             Self::Lost => Err(LeaseLost::new().into()),
             Self::Error => Err("the queue is down".into()),
+            Self::Gone => Err(QueueGone::new("no such stream").into()),
             Self::Silence => std::future::pending().await,
         }
     }
@@ -38,20 +40,35 @@ pub struct LeasedQueue {
     pub renew: Answer,
     pub ack: Answer,
     pub close: Answer,
+    pub isolate: Answer,
+    /// The history of the job with this id.
+    pub history: fn(u32) -> History,
 }
 
 impl LeasedQueue {
     /// The lease is 3 s, so it is renewed every second.
     pub fn of(seconds: impl IntoIterator<Item = u32>) -> Self {
-        let [fetch, renew, ack, close] = [Answer::Yes; 4];
+        let [fetch, renew, ack, close, isolate] = [Answer::Yes; 5];
+        let history = |_| History::Clean;
         let (queue, lease) = (Queue::of(seconds), Some(SECOND * 3));
-        Self { queue, lease, prefetched: Vec::new(), fetch, renew, ack, close }
+        Self { queue, lease, prefetched: Vec::new(), fetch, renew, ack, close, isolate, history }
     }
 
     /// Runs a worker, and stops it after `seconds`.
     pub async fn run(&self, concurrency: usize, listens: bool, seconds: f64) -> Report {
-        let (shutdown, log) = (shutdown(), self.queue.clone());
-        let handler = service_fn(move |job| work(job, listens));
+        self.run_with(concurrency, move |job| work(job, listens), seconds).await
+    }
+
+    pub async fn run_with<F>(
+        &self,
+        concurrency: usize,
+        handler: impl FnMut(Job<Task>) -> F + Send + 'static,
+        seconds: f64,
+    ) -> Report
+    where
+        F: Future<Output = Result<Progress, BoxError>> + Send + 'static,
+    {
+        let (shutdown, log, handler) = (shutdown(), self.queue.clone(), service_fn(handler));
         let worker = Worker::new(&shutdown.drain(), self.clone(), handler).concurrency(concurrency);
         shutdown.worker("jobs", worker).close("pool", async move { log.note("settled: hook") });
         stop_after(&shutdown, seconds).await
@@ -80,9 +97,22 @@ impl Source for LeasedQueue {
         self.queue.hand_back(job).await
     }
 
-    async fn hand_back_because(&self, job: &Task, reason: Unfinished) -> Result<(), BoxError> {
-        self.queue.note(&format!("why {}: {reason:?}", job.0));
-        self.hand_back(job).await
+    async fn postpone(&self, job: &Task, pause: Duration) -> Result<(), BoxError> {
+        self.queue.note(&format!("settled: postpone {job:?} by {pause:?}"));
+        Ok(())
+    }
+
+    fn buries(&self, _: &Task, error: &BoxError) -> bool {
+        error.is::<Bury>()
+    }
+
+    fn history(&self, job: &Task) -> History {
+        (self.history)(job.0)
+    }
+
+    async fn isolate(&self, job: &Task) -> Result<(), BoxError> {
+        self.queue.note(&format!("settled: isolate {}", job.0));
+        self.isolate.give().await
     }
 
     fn name(&self, job: &Task) -> String {

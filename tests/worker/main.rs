@@ -10,5 +10,6 @@ mod leases;
 mod maintenance;
 mod queue;
 mod repeat;
+mod setbacks;
 mod source_events;
 mod stopping;

@@ -38,3 +38,22 @@ async fn maintenance_waits_for_running_jobs_and_starts_no_others_until_it_ends()
     assert_eq!(queue.calls("fetch"), ["fetch 1 at 0", "fetch 1 at 10"]);
     assert_eq!(queue.calls("settled"), ["settled: ack 0 at 6", "settled: back (1, 1) at 11"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_streams_item_that_comes_during_maintenance_waits_for_its_end() {
+    let (drain, log) = (tower_drain::Drain::new(), Queue::of([]));
+    let noted = log.clone();
+    let handler = service_fn(move |_| {
+        noted.note("start");
+        async { Ok::<_, BoxError>(()) }
+    });
+    let stream = futures_util::stream::once(sleep(SECOND * 2));
+    let worker = tokio::spawn(Worker::from_stream(&drain, stream, handler).into_future());
+    sleep(SECOND).await;
+    let maintenance = drain.maintenance("test");
+    sleep(SECOND * 2).await;
+    crate::common::soon(maintenance.idle()).await;
+    drop(maintenance);
+    worker.await.unwrap().unwrap();
+    assert_eq!(log.calls("start"), ["start at 3"]);
+}

@@ -25,6 +25,7 @@ pub struct State {
     /// How many more jobs than there is room for a fetch returns.
     pub surplus: usize,
     pub cancel_safe: bool,
+    /// The lease is a hundred times this, so that only the renewals show.
     pub renew_every: Option<Duration>,
 }
 
@@ -100,8 +101,12 @@ impl Source for Queue {
         format!("number {}", job.0)
     }
 
-    fn renew_every(&self) -> Option<Duration> {
-        self.state().renew_every
+    fn lease(&self) -> Option<Duration> {
+        self.state().renew_every.map(|period| period * 100)
+    }
+
+    fn renew_every(&self, lease: Duration) -> Duration {
+        lease / 100
     }
 
     async fn renew(&self, job: &Task) -> Result<(), BoxError> {

@@ -7,14 +7,13 @@ use crate::queue::{SECOND, settled};
 async fn a_source_gives_up_what_it_prefetched_at_the_signal_and_is_closed_before_the_hooks() {
     let source = LeasedQueue { prefetched: vec![(7, 1)], ..LeasedQueue::of([5]) };
     let report = source.run(2, true, 1.5).await;
-    assert_eq!((report.is_clean(), report.finished()), (true, 1), "job 7 never started");
+    assert_eq!((report.is_clean(), report.finished(), report.handed_back()), (true, 1, 1));
     let calls = source.queue.calls("");
     let calls =
         calls.iter().filter(|call| !call.starts_with("fetch") && !call.starts_with("renew"));
     let expected = [
         "event: concurrency 2 at 0",
         "event: stop at 1.5",
-        "why 7: NotStarted at 1.5",
         "settled: back (7, 1) at 1.5",
         "settled: ack 0 at 5",
         "event: close at 5",
@@ -24,11 +23,10 @@ async fn a_source_gives_up_what_it_prefetched_at_the_signal_and_is_closed_before
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hand_back_tells_a_checkpoint_from_a_cut() {
-    for (listens, why) in [(true, "why 0: Checkpointed at 25"), (false, "why 0: Cut at 25.5")] {
-        let source = LeasedQueue::of([99]);
-        assert_eq!(source.run(1, listens, 0.5).await.is_clean(), listens);
-        assert_eq!(source.queue.calls("why"), [why]);
+async fn a_checkpoint_counts_as_handed_back_and_a_cut_as_lost() {
+    for (listens, counts) in [(true, (0, 1, 0)), (false, (0, 0, 1))] {
+        let report = LeasedQueue::of([99]).run(1, listens, 0.5).await;
+        assert_eq!((report.finished(), report.handed_back(), report.cut().len()), counts);
     }
 }
 
@@ -43,11 +41,11 @@ async fn a_source_that_cannot_flush_makes_the_exit_unclean_and_the_hooks_still_r
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fetch_that_breaks_during_the_stop_is_unclean_unless_a_lease_brings_its_jobs_back() {
-    for lease in [None, Some(SECOND * 30)] {
+async fn a_fetch_that_breaks_is_unclean_unless_a_lease_brings_its_jobs_back() {
+    for (lease, stop_at) in [(None, 1.0), (None, 2.01), (Some(SECOND * 30), 1.0)] {
         let source = LeasedQueue { fetch: Answer::Error, lease, ..LeasedQueue::of([1]) };
         source.queue.state().fetch_takes = SECOND * 2;
-        let report = source.run(1, true, 1.0).await;
+        let report = source.run(1, true, stop_at).await;
         assert_eq!(report.is_clean(), lease.is_some());
         assert_eq!(report.to_string().contains("may have stranded a job"), lease.is_none());
     }
