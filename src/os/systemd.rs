@@ -27,6 +27,14 @@ pub(crate) fn watchdog_period() -> Option<Duration> {
     is_ours.then(|| Duration::from_micros(limit) / 4)
 }
 
+/// This never waits for a systemd that is behind with its messages. Another feed follows soon.
+pub(crate) fn feed_watchdog() {
+    #[cfg(unix)]
+    if let Ok(Some(socket)) = socket::connect() {
+        let _ = socket.set_nonblocking(true).and_then(|()| socket.send(b"WATCHDOG=1\n"));
+    }
+}
+
 #[cfg(unix)]
 pub(crate) mod socket {
     use std::io::{self, IoSlice};
@@ -55,7 +63,7 @@ pub(crate) mod socket {
         Ok(ours)
     }
 
-    fn connect() -> io::Result<Option<UnixDatagram>> {
+    pub(super) fn connect() -> io::Result<Option<UnixDatagram>> {
         let name = std::env::var_os("NOTIFY_SOCKET").unwrap_or_default();
         let address = match name.as_encoded_bytes() {
             [] => return Ok(None),

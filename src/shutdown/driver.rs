@@ -284,7 +284,7 @@ impl Driver<'_> {
         if traffic == Traffic::StillArriving {
             self.observed.lock().still_arriving = true;
             let waited = rounded(delay.max);
-            let advice = verdict::longer_delay(&inner.plan, inner.scope());
+            let advice = inner.advice_on_delay();
             crate::log::warn(&format!(
                 "shutdown: requests were still arriving when the delay ended after {waited}, so some may be lost; {advice}"
             ));

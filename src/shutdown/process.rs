@@ -10,8 +10,8 @@ use tokio::sync::Notify;
 #[cfg(not(all(unix, feature = "hyper")))]
 use self::serverless::{Predecessor, Sockets};
 use super::inner::{Inner, Step};
-use crate::budget::LONGEST;
 use crate::budget::plan::Plan;
+use crate::budget::{LONGEST, platform};
 use crate::drain::{LinkKind, Status};
 #[cfg(all(unix, feature = "hyper"))]
 use crate::inherit::{Sockets, takeover::Predecessor};
@@ -19,7 +19,7 @@ use crate::os::environment::{Environment, Process};
 use crate::os::signals::{Disposition, Kind};
 use crate::os::systemd;
 use crate::os::watchdog::Watchdog;
-use crate::report::Cause;
+use crate::report::{Cause, verdict};
 
 /// Windows allows this long after a console closes or the system shuts down.
 #[cfg(windows)]
@@ -53,6 +53,20 @@ impl Inner {
         } else {
             self.plan.clone()
         }
+    }
+
+    /// What to do about requests that outlasted the delay.
+    pub(super) fn advice_on_delay(&self) -> String {
+        let was_probed =
+            self.stages.drains().any(|drain| drain.state().status().has(Status::PROBED));
+        let is_systemds = self.host.owned.get().is_some() && platform::is_systemd_service(&Process);
+        // A load balancer may hear of a stop from a script, so this is no reason to skip the delay.
+        if is_systemds && !was_probed {
+            return "no load balancer has asked for readiness; if there is none, let systemd hold \
+                    the socket, and a restart neither waits nor refuses clients"
+                .to_owned();
+        }
+        verdict::longer_delay(&self.plan, self.scope())
     }
 
     pub(super) fn notify_systemd(&self, message: &str) {
@@ -102,7 +116,7 @@ impl Inner {
                 if drain.state().status().has(Status::REPLACED) {
                     return;
                 }
-                systemd::notify("WATCHDOG=1\n");
+                systemd::feed_watchdog();
             }
         });
     }

@@ -36,6 +36,25 @@ async fn the_watchdog_stays_armed_while_the_runtime_waits_for_a_blocked_thread()
     ]);
 }
 
+#[tokio::test]
+async fn the_watchdogs_reason_reaches_stderr_even_if_the_log_goes_nowhere() {
+    let mut command = command(example("drill_server"));
+    command.arg("serve").envs([("DRAIN_GRACE", "2"), ("DRILL_STARTUP_MS", "999999")]);
+    let (log, theirs) = UnixStream::pair().unwrap();
+    let mut server = Process::spawn(command.stdout(OwnedFd::from(theirs)));
+    let _log = read_until(log, "starting").await;
+    server.signal(Signal::TERM);
+    server.expect_exit(2).await;
+    assert!(server.printed("the watchdog ended the process").await.contains("start-up"));
+}
+
+async fn read_until(output: UnixStream, text: &str) -> UnixStream {
+    output.set_nonblocking(true).unwrap();
+    let mut lines = BufReader::new(tokio::net::UnixStream::from_std(output).unwrap()).lines();
+    while !soon(lines.next_line()).await.unwrap().unwrap().contains(text) {}
+    lines.into_inner().into_inner().into_std().unwrap()
+}
+
 /// Stops a service whose stdout and stderr are one socket, after `spoil` has had both its ends.
 async fn exit_with_output(
     spoil: impl FnOnce(UnixStream, UnixStream) -> Option<UnixStream>,
@@ -45,10 +64,7 @@ async fn exit_with_output(
     let mut server = Process::spawn(
         command(example("tonic_service")).env("DRAIN_GRACE", "2").stdout(copy()).stderr(copy()),
     );
-    ours.set_nonblocking(true).unwrap();
-    let mut lines = BufReader::new(tokio::net::UnixStream::from_std(ours).unwrap()).lines();
-    while !soon(lines.next_line()).await.unwrap().unwrap().contains("shutdown budget") {}
-    let _kept = spoil(lines.into_inner().into_inner().into_std().unwrap(), theirs);
+    let _kept = spoil(read_until(ours, "shutdown budget").await, theirs);
     server.signal(Signal::TERM);
     server.exit().await
 }

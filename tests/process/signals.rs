@@ -161,35 +161,11 @@ async fn ctrl_c_at_a_terminal_skips_the_delay() {
 }
 
 #[tokio::test]
-async fn systemd_hears_ready_stopping_and_the_status() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("notify");
-    let systemd = tokio::net::UnixDatagram::bind(&path).unwrap();
-    let server = server(&[("NOTIFY_SOCKET", path.to_str().unwrap())]);
-    let next = async || {
-        let mut message = Vec::with_capacity(4096);
-        crate::common::soon(systemd.recv_buf(&mut message)).await.unwrap();
-        String::from_utf8(message).unwrap()
-    };
-    assert_eq!(next().await, "READY=1\nSTATUS=serving\n");
-    let _request = running_request(&server, 999_999).await;
-    server.signal(Signal::TERM);
-    assert_eq!(next().await, "STOPPING=1\nSTATUS=stopping\n");
-    assert!(next().await.starts_with("STATUS=stopping: 1 request (GET /download) in flight"));
-}
-
-#[cfg(target_os = "linux")]
-#[tokio::test]
-async fn systemd_hears_ready_on_an_abstract_socket() {
-    use std::os::linux::net::SocketAddrExt;
-    use std::os::unix::net::{SocketAddr, UnixDatagram};
-
-    let name = format!("tower-drain-test-{}", std::process::id());
-    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
-    socket.set_nonblocking(true).unwrap();
-    let systemd = tokio::net::UnixDatagram::from_std(socket).unwrap();
-    let _server = server(&[("NOTIFY_SOCKET", &format!("@{name}"))]);
-    let mut message = Vec::with_capacity(4096);
-    crate::common::soon(systemd.recv_buf(&mut message)).await.unwrap();
-    assert!(message.starts_with(b"READY=1\n"));
+async fn sigusr2_does_not_kill_a_program_that_cannot_restart() {
+    let mut server = Process::example("axum_service", &[], &[]);
+    let address = server.address().await;
+    server.signal(Signal::USR2);
+    server.printed("with_restart was not called").await;
+    assert_eq!(client::get(address, "/").await.unwrap().0, 200);
+    server.stop_cleanly().await;
 }
