@@ -39,10 +39,10 @@ pub fn duration(text: &str) -> Result<Duration> {
     const FORMS: &str = "write a time as 30, 30s, 1.5m, 500ms or 1m30s";
     let text = trim(text).to_lowercase();
     let is_number = |c: char| c.is_ascii_digit() || c == '.';
-    let numbers: Vec<&str> = text.split(|c| !is_number(c) && !c.is_whitespace()).collect();
-    // humantime would read "1 5s" as fifteen seconds, and its sums can overflow.
-    let is_plain = |number: &&str| number.split_whitespace().count() <= 1 && number.len() <= 12;
-    ensure!(numbers.iter().all(is_plain), FORMS);
+    let mut numbers = text.split(|c| !is_number(c) && !c.is_whitespace());
+    // humantime would read "1 5s" as fifteen seconds, and a long text can overflow its sum.
+    ensure!(numbers.all(|number| number.split_whitespace().count() <= 1), FORMS);
+    ensure!(text.len() <= 24, FORMS);
 
     let unit = if text.chars().all(is_number) { "s" } else { "" };
     let time = humantime::parse_duration(&format!("{text}{unit}")).map_err(|_| anyhow!(FORMS))?;
@@ -70,7 +70,8 @@ pub fn header(text: &str) -> Result<(HeaderName, HeaderValue)> {
     let name: HeaderName =
         name.trim().parse().context("a header's name is one word, with no quotes")?;
     ensure!(name != CONTENT_LENGTH && name != TRANSFER_ENCODING, "{name} follows from --body");
-    let value = value.trim().parse().context("a header's value has no control characters")?;
+    let value = HeaderValue::from_bytes(value.trim().as_bytes())
+        .context("a header's value has no control characters")?;
     Ok((name, value))
 }
 
@@ -106,7 +107,7 @@ mod tests {
 
     #[test]
     fn a_doubtful_time_is_refused() {
-        let huge = "18446744073709551615s 1000000000ns";
+        let huge = "584542046090y 19767615s 1000ms";
         for text in ["", "1 5s", "1,5s", "-1s", "1:30", "soon", "2d", "1e3", huge] {
             assert!(duration(text).is_err(), "{text:?}");
         }
@@ -125,6 +126,7 @@ mod tests {
     fn a_header_keeps_the_colons_and_quotes_of_its_value() {
         let (name, value) = header(" If-Match :\"a:b\"\r").unwrap();
         assert_eq!((name.as_str(), value.to_str().unwrap()), ("if-match", "\"a:b\""));
+        assert_eq!(header("City: Zürich").unwrap().1.as_bytes(), "Zürich".as_bytes());
         for text in ["Name=value", "Two words: x", "A: b\r\nC: d", ": x", "Content-Length: 3"] {
             assert!(header(text).is_err(), "{text:?}");
         }

@@ -62,7 +62,8 @@ impl Reporter {
         }
         for finding in &verdict.findings {
             lines.push(format!("{BAD}{:>8}{BAD:#}  {}.", finding.kind, finding.what));
-            lines.push(format!("{:>8}  {}", "", finding.advice));
+            let advice = finding.advice.split_inclusive(':');
+            lines.extend(advice.map(|clause| format!("{:>8}  {}", "", clause.trim())));
             lines.extend(quote("its output", &finding.output));
         }
         for note in &verdict.notes {

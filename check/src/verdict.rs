@@ -28,6 +28,7 @@ pub struct Verdict {
 pub struct Finding {
     pub kind: &'static str,
     pub what: String,
+    /// The likely cause, a colon, and the remedy.
     pub advice: &'static str,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
@@ -40,15 +41,18 @@ pub struct Event {
     pub what: String,
 }
 
-/// The time that an error may take to answer the balancer's last request.
-const PROMPT: Duration = Duration::from_millis(250);
+/// Two events this close together count as one, since each is seen from outside.
+const MOMENT: Duration = Duration::from_millis(250);
+
+/// A request must go on for this long after the close to show that the service waits for it.
+const SLOW: Duration = Duration::from_millis(50);
 
 const REFUSED: &str = "The service likely stops taking requests at the signal, before a balancer can know: \
                        fail the readiness probe, and serve on for longer than the lag.";
 const DROPPED_AT_EXIT: &str = "The process likely ends with requests in flight: \
                                close the port, wait for every answer to be sent, and only then exit.";
-const DROPPED_EARLY: &str = "The service likely closes connections as requests reach them: \
-                             serve on for longer than the lag before you close any.";
+const DROPPED_EARLY: &str = "The service likely closes connections that have requests on them: \
+                             serve on for longer than the lag, and answer before you close any.";
 const DROPPED_BY_TIMEOUT: &str = "The service likely gives up on work that it had accepted: \
                                   let it finish, and close what it needs only afterwards.";
 const KILLED: &str = "The signal is likely ignored, or the stop waits for something endless, such as a stream: \
@@ -103,7 +107,7 @@ impl<'a> Loss<'a> {
 
     /// An error that comes long after its request is work that was given up, and no delay would cure that.
     fn is_refusal(&self, stop: &Stop) -> bool {
-        let was_prompt = self.exchange.ended < stop.last_send + PROMPT;
+        let was_prompt = self.exchange.ended < stop.last_send + MOMENT;
         matches!(self.failure, Failure::NoConnection(_)) || (self.is_error_answer() && was_prompt)
     }
 }
@@ -120,9 +124,7 @@ fn lost(kind: &'static str, losses: &[&Loss<'_>], advice: &'static str) -> Optio
 }
 
 fn why_dropped(dropped: &[&Loss<'_>], stop: &Stop) -> &'static str {
-    let is_early = |loss: &&Loss<'_>| {
-        loss.exchange.began > stop.signalled && loss.exchange.ended < stop.last_send
-    };
+    let is_early = |loss: &&Loss<'_>| loss.exchange.ended + MOMENT < stop.exit.at;
     if dropped.iter().all(|loss| loss.is_error_answer()) {
         DROPPED_BY_TIMEOUT
     } else if dropped.iter().all(is_early) {
@@ -167,9 +169,12 @@ fn in_flight(record: &Record, at: Instant) -> usize {
 fn notes(record: &Record, options: &Options, dropped_any: bool) -> Vec<String> {
     let Record { stop, exchanges, .. } = record;
     let mut notes = Vec::new();
-    if !dropped_any && stop.exit.status.is_some() && in_flight(record, stop.last_open) == 0 {
+    // A quick request that happens to overlap the close would be answered by any service.
+    let outlasts_close =
+        |exchange: &Exchange| exchange.ended > exchange.began.max(stop.last_open) + SLOW;
+    if !dropped_any && stop.exit.status.is_some() && !exchanges.iter().any(outlasts_close) {
         notes.push(
-            "No request was in flight when the port closed, so this run proves little about \
+            "No slow request was in flight when the port closed, so this run proves little about \
              work in progress. Add a slower URL, or raise --lag."
                 .to_owned(),
         );

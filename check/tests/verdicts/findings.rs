@@ -78,7 +78,7 @@ fn answered_counts_every_request_that_the_service_saw() {
     assert_eq!(requests, HashSet::from([r#"POST HTTP/1.1 Some("k") b"one""#]));
     assert_eq!(report.0["sent"], orders.lines().count());
     assert!(ports.len() > 1, "no new connections: {orders}");
-    assert!(ports.len() < orders.lines().count(), "no kept connections: {orders}");
+    assert!(ports.len() + 1 < orders.lines().count(), "no connection is kept for long: {orders}");
 
     Rig::new().judge(&["@/order", "--then", then], "forgets").finds(&["effects"]).says("checked");
 }
@@ -102,5 +102,5 @@ fn a_health_checking_balancer_needs_a_probe_that_fails() {
 fn a_weak_run_and_a_missing_probe_are_only_noted() {
     let report = Rig::new().judge(&["@", "--ready=/missing", "--lag=0"], "none");
     report.finds(&[]).says("/missing gave status 404");
-    report.says("No request was in flight").says("No request was sent after");
+    report.says("No slow request was in flight").says("No request was sent after");
 }
