@@ -183,6 +183,6 @@ impl<S: Service<R>, R> Future for Oneshot<S, R> {
         if let Some((mut service, request)) = this.waiting.take() {
             this.called.set(Some(service.call(request)));
         }
-        this.called.as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx))
+        this.called.as_pin_mut().expect("a service that panicked was polled again").poll(cx)
     }
 }

@@ -87,6 +87,9 @@ async fn serve(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
         let timeout = Duration::from_millis(ms);
         server = server.head_timeout(timeout).handshake_timeout(timeout);
     }
+    if setting("DRILL_HTTP2_WEBSOCKETS", 0) == 1 {
+        server = server.http2_websockets();
+    }
     if let (Some(chain), Some(key)) =
         (std::env::var_os("DRILL_CHAIN"), std::env::var_os("DRILL_KEY"))
     {

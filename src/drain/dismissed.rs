@@ -10,9 +10,9 @@ use std::time::Duration;
 use super::handle::Drain;
 use super::links::{Link, LinkKind};
 use super::state::State;
-use super::status::{Instant, Phase, Schedule};
+use super::status::{Instant, Phase, Status};
 use super::wait::{Until, Wait};
-use crate::sync::Arc;
+use crate::sync::{Arc, Mutex};
 
 /// Resolves when a long-lived exchange should end. Returned by [`Drain::dismissed`].
 ///
@@ -22,16 +22,27 @@ use crate::sync::Arc;
 #[must_use = "futures do nothing unless awaited"]
 pub struct Dismissed {
     link: Link,
-    wait: Wait,
     step: Step,
+    /// A stream on a connection with an age limit leaves by then.
+    expiry: Timer,
 }
 
 enum Step {
-    /// `wait` resolves when streams begin to leave.
-    Serving,
-    /// `wait` resolves when there is no time left to spread them out.
-    #[cfg(feature = "rt")]
-    Booked(Pin<Box<tokio::time::Sleep>>),
+    /// Streams are not leaving yet.
+    Serving(Wait),
+    /// A stock server has yet to be told to shut down. Until it is, it sends no GOAWAY, and a client
+    /// would open its next stream on the same connection.
+    Untold {
+        told: Wait,
+        notice: Wait,
+    },
+    /// It has its moment, and leaves sooner only if there is no time left to spread streams out.
+    Booked {
+        moment: Timer,
+        notice: Wait,
+    },
+    /// It has no mark, so it stays for as long as it can.
+    Unmarked(Wait),
     Due,
 }
 
@@ -53,29 +64,23 @@ impl Drain {
     /// }
     /// ```
     pub fn dismissed(&self) -> Dismissed {
-        Dismissed::new(self.state())
+        Dismissed::new(self.state(), None)
     }
 }
 
 impl Dismissed {
-    pub(crate) fn new(state: &Arc<State>) -> Self {
+    pub(crate) fn new(state: &Arc<State>, at_latest: Option<Instant>) -> Self {
         let leaving = Until::Status(|status| status.reached(Phase::Closing) || status.is_paused());
-        let (link, wait) = (Link::new(state, LinkKind::Stream), Wait::new(state, leaving));
-        Self { link, wait, step: Step::Serving }
+        Self {
+            link: Link::new(state, LinkKind::Stream),
+            step: Step::Serving(Wait::new(state, leaving)),
+            expiry: at_latest.map(Timer::at).unwrap_or_default(),
+        }
     }
 
-    #[cfg(feature = "rt")]
-    fn book(&mut self) -> Step {
-        let state = self.link.state();
-        let moment =
-            state.book_departure().filter(|_| tokio::runtime::Handle::try_current().is_ok());
-        self.wait = Wait::new(state, Until::Phase(Phase::Cancelling));
-        moment.map_or(Step::Due, |moment| Step::Booked(Box::pin(tokio::time::sleep_until(moment))))
-    }
-
-    #[cfg(not(feature = "rt"))]
-    fn book(&mut self) -> Step {
-        Step::Due
+    pub(crate) fn at_last_call(state: &Arc<State>) -> Self {
+        let step = Step::Unmarked(Wait::new(state, Until::Status(Status::has_last_call)));
+        Self { step, ..Self::new(state, None) }
     }
 }
 
@@ -83,18 +88,46 @@ impl Future for Dismissed {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let this = self.get_mut();
-        if let Step::Serving = this.step {
-            ready!(Pin::new(&mut this.wait).poll(cx));
-            this.step = this.book();
+        let Self { link, step, expiry } = self.get_mut();
+        let state = link.state();
+        if expiry.poll(cx).is_ready() {
+            return Poll::Ready(());
         }
-        #[cfg(feature = "rt")]
-        if let Step::Booked(timer) = &mut this.step
-            && timer.as_mut().poll(cx).is_pending()
-        {
-            return Pin::new(&mut this.wait).poll(cx);
+        let notice = || Wait::new(state, Until::Phase(Phase::Cancelling));
+        let book = || match state.book_departure().map(Timer::at) {
+            Some(moment) if moment.is_running() => Step::Booked { moment, notice: notice() },
+            _ => Step::Due,
+        };
+        loop {
+            *step = match step {
+                Step::Serving(leaving) => {
+                    ready!(Pin::new(leaving).poll(cx));
+                    if state.status().reached(Phase::Closing) {
+                        let told = Wait::new(state, Until::Gone(&[LinkKind::Untold]));
+                        Step::Untold { told, notice: notice() }
+                    } else {
+                        book()
+                    }
+                }
+                Step::Untold { told, notice } => {
+                    if Pin::new(told).poll(cx).is_pending() {
+                        ready!(Pin::new(notice).poll(cx));
+                    }
+                    book()
+                }
+                Step::Booked { moment, notice } => {
+                    if moment.poll(cx).is_pending() {
+                        ready!(Pin::new(notice).poll(cx));
+                    }
+                    Step::Due
+                }
+                Step::Unmarked(last_call) => {
+                    ready!(Pin::new(last_call).poll(cx));
+                    Step::Due
+                }
+                Step::Due => return Poll::Ready(()),
+            };
         }
-        Poll::Ready(())
     }
 }
 
@@ -109,38 +142,87 @@ const SPACING: Duration = Duration::from_millis(3);
 /// The longest window when there is no deadline.
 const MAX_WINDOW: Duration = Duration::from_secs(30);
 
-/// The time in which a drain's streams leave.
-#[derive(Clone, Copy)]
-pub(super) struct Window {
-    opens: Instant,
-    length: Duration,
-    taken: u32,
+/// In maintenance, this pause keeps a client that comes straight back from spinning.
+const MAINTENANCE_PAUSE: Duration = Duration::from_millis(600);
+
+/// When the streams of a stop began to leave, and over how long. The first to book fixes that.
+#[derive(Default)]
+pub(super) struct Departures(Mutex<Option<(Instant, Duration)>>);
+
+impl State {
+    /// When the calling stream should leave, or `None` for at once.
+    fn book_departure(&self) -> Option<Instant> {
+        static BOOKED: AtomicU32 = AtomicU32::new(0);
+        let (opens, length) = match self.closing_root() {
+            Some(owner) if !owner.has_timers() => return None,
+            Some(owner) => {
+                *owner.departures().0.lock().get_or_insert_with(|| (Instant::now(), owner.window()))
+            }
+            // Maintenance can come many times, so it keeps no window.
+            None => (Instant::now() + MAINTENANCE_PAUSE, self.window()),
+        };
+        Some(opens + scatter(length, BOOKED.fetch_add(1, Relaxed)))
+    }
+
+    /// When the last stream of a stop will have been told to leave, if one has booked.
+    pub(crate) fn last_departure(&self) -> Option<Instant> {
+        self.closing_root()?.departures().0.lock().map(|(opens, length)| opens + length)
+    }
+
+    /// How long it would take to tell every stream to leave, from now.
+    pub(crate) fn departure_time(&self) -> Duration {
+        self.closing_root().map_or_else(|| MAINTENANCE_PAUSE + self.window(), Self::window)
+    }
+
+    fn window(&self) -> Duration {
+        let streams = u32::try_from(self.linked(LinkKind::Stream)).unwrap_or(u32::MAX);
+        (SPACING * streams).min(self.time_left().map_or(MAX_WINDOW, |left| left / 2))
+    }
+
+    /// The children of a stopping parent share its window.
+    fn closing_root(&self) -> Option<&Self> {
+        self.lineage().take_while(|state| state.status().reached(Phase::Closing)).last()
+    }
+
+    /// Only a connection or a `Shutdown` shows that the runtime has timers. The layers alone use none.
+    fn has_timers(&self) -> bool {
+        let root = self.lineage().last().unwrap_or(self);
+        root.linked(LinkKind::Connection) > 0
+            || root.status().has(Status::SUPERVISED)
+            || self.schedule().closing.is_some()
+    }
 }
 
-impl Window {
-    pub(super) fn new(schedule: Schedule, streams: usize, has_connections: bool) -> Self {
-        // Connections are told to close after the idle wait at the latest. A client that has not
-        // heard that yet would open its next stream on the same connection.
-        let lead = if has_connections { schedule.idle_wait() * 6 / 5 } else { Duration::ZERO };
-        let room = schedule.time_left().map_or(MAX_WINDOW, |left| left.saturating_sub(lead) / 2);
-        let length = (SPACING * u32::try_from(streams).unwrap_or(u32::MAX)).min(room);
-        Self { opens: Instant::now() + lead, length, taken: 0 }
+/// A tokio timer where there can be one. Any other never rings.
+#[derive(Default)]
+pub(crate) struct Timer(Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>);
+
+impl Timer {
+    fn at(moment: Instant) -> Self {
+        #[cfg(feature = "rt")]
+        if tokio::runtime::Handle::try_current().is_ok() {
+            return Self(Some(Box::pin(tokio::time::sleep_until(moment))));
+        }
+        let _ = moment;
+        Self(None)
     }
 
-    /// Gives one more stream its moment.
-    pub(super) fn book(&mut self) -> Instant {
-        self.taken = self.taken.wrapping_add(1);
-        self.opens + scatter(self.length, self.taken)
+    pub(crate) fn after(state: &State, time: Duration) -> Self {
+        if state.has_timers() { Self::at(Instant::now() + time) } else { Self(None) }
     }
 
-    /// As `book`, for streams that each make a window of their own.
-    pub(super) fn book_any(&self) -> Instant {
-        static TAKEN: AtomicU32 = AtomicU32::new(0);
-        self.opens + scatter(self.length, TAKEN.fetch_add(1, Relaxed))
+    pub(crate) fn restart(&mut self, time: Duration) {
+        if self.is_running() {
+            *self = Self::at(Instant::now() + time);
+        }
     }
 
-    pub(super) fn end(&self) -> Instant {
-        self.opens + self.length
+    fn is_running(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.as_mut().map_or(Poll::Pending, |timer| timer.as_mut().poll(cx))
     }
 }
 

@@ -19,7 +19,7 @@ mod tracked;
 mod wait;
 
 pub use self::dismissed::Dismissed;
-pub(crate) use self::dismissed::scatter;
+pub(crate) use self::dismissed::{Timer, scatter};
 pub(crate) use self::guard::adopt;
 pub use self::guard::{Cut, Draining, Guard};
 pub use self::handle::Drain;
@@ -35,7 +35,7 @@ pub(crate) use self::readiness::Unready;
 pub use self::readiness::{NotReady, ReadinessHold};
 pub(crate) use self::state::{Hold, State};
 pub use self::status::Phase;
-pub(crate) use self::status::{Schedule, Status};
+pub(crate) use self::status::{Instant, Schedule, Status};
 pub(crate) use self::text::{
     MAX_NAME, describe_error, describe_panic, error_chain, printable, unquote,
 };

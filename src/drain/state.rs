@@ -7,11 +7,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::counter::{Counter, Lanes, Owner, Root};
-use super::dismissed::Window;
+use super::dismissed::Departures;
 use super::ledger::{Event, Ledger, Name, Tally, UNNAMED};
 use super::links::{LinkKind, Links};
 use super::readiness::{NotReady, Reason, Reasons};
-use super::status::{AtomicStatus, Instant, Phase, Schedule, Status};
+use super::status::{AtomicStatus, Phase, Schedule, Status};
 use super::text::{MAX_NAME, printable};
 use super::wait::{Key, Waiters};
 use crate::sync::{Arc, Mutex, Weak};
@@ -35,14 +35,8 @@ pub(crate) struct State {
     ledger: Ledger,
     links: Links,
     reasons: Reasons,
-    times: Mutex<Times>,
-}
-
-#[derive(Default)]
-struct Times {
-    schedule: Schedule,
-    /// The first stream to ask fixes the window for all.
-    departures: Option<Window>,
+    schedule: Mutex<Schedule>,
+    departures: Departures,
 }
 
 /// The phases, and the count of work.
@@ -60,7 +54,8 @@ impl State {
             ledger: Ledger::default(),
             links: Links::default(),
             reasons: Reasons::default(),
-            times: Mutex::default(),
+            schedule: Mutex::default(),
+            departures: Departures::default(),
         });
         let (counter, lanes) = Counter::new(&state, parent.and_then(|parent| parent.hold()), lanes);
         state.counter.get_or_init(|| counter);
@@ -346,13 +341,13 @@ impl State {
 /// The times of a stop.
 impl State {
     pub(crate) fn announce(&self, schedule: Schedule) {
-        self.times.lock().schedule = schedule;
+        *self.schedule.lock() = schedule;
     }
 
     /// A child lives within its ancestors' schedules as well as its own.
     pub(crate) fn schedule(&self) -> Schedule {
         self.lineage()
-            .map(|state| state.times.lock().schedule)
+            .map(|state| *state.schedule.lock())
             .fold(Schedule::default(), Schedule::tightest)
     }
 
@@ -360,39 +355,7 @@ impl State {
         self.schedule().time_left()
     }
 
-    /// When the calling stream should leave, or `None` for at once.
-    pub(super) fn book_departure(&self) -> Option<Instant> {
-        let in_maintenance = self.maintenance_window().map(|window| window.book_any());
-        in_maintenance.or_else(|| self.with_departures(Window::book))
-    }
-
-    /// When the last stream will have been told to leave, or `None` if they are told at once.
-    pub(crate) fn last_departure(&self) -> Option<Instant> {
-        let in_maintenance = self.maintenance_window().map(|window| window.end());
-        in_maintenance.or_else(|| self.with_departures(|window| window.end()))
-    }
-
-    /// Maintenance can come many times, so it keeps no window. The time before this one opens keeps
-    /// a client that comes straight back from spinning.
-    fn maintenance_window(&self) -> Option<Window> {
-        let (status, streams) = (self.status(), self.linked(LinkKind::Stream));
-        (status.is_paused() && !status.reached(Phase::Closing))
-            .then(|| Window::new(Schedule::default(), streams, true))
-    }
-
-    fn with_departures(&self, read: impl FnOnce(&mut Window) -> Instant) -> Option<Instant> {
-        // The children of a stopping parent share its window.
-        let owner =
-            self.lineage().take_while(|state| state.status().reached(Phase::Closing)).last()?;
-        let (schedule, streams) = (owner.schedule(), owner.linked(LinkKind::Stream));
-        let has_connections = owner.linked(LinkKind::Connection) > 0;
-        // Nothing else shows that the runtime has timers, and the layers alone use none.
-        let new = || {
-            (has_connections || schedule.closing.is_some())
-                .then(|| Window::new(schedule, streams, has_connections))
-        };
-        let mut times = owner.times.lock();
-        times.departures = times.departures.or_else(new);
-        times.departures.as_mut().map(read)
+    pub(super) fn departures(&self) -> &Departures {
+        &self.departures
     }
 }

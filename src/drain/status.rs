@@ -173,10 +173,10 @@ impl AtomicStatus {
 }
 
 #[cfg(not(feature = "rt"))]
-pub(super) use std::time::Instant;
+pub(crate) use std::time::Instant;
 
 #[cfg(feature = "rt")]
-pub(super) use tokio::time::Instant;
+pub(crate) use tokio::time::Instant;
 
 /// The times of a stop, as far as whoever drives it has announced them.
 #[derive(Clone, Copy, Debug, Default)]

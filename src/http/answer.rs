@@ -1,4 +1,4 @@
-//! What the layer does to the head of a response.
+//! The layer's own answers, and what it does to the head of any response.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -11,19 +11,15 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::endless::Endless;
-use super::notice::Notice;
-use super::refusal::REFUSED;
-use super::request::{IsEndless, RequestInfo};
+use super::request::{Kind, RequestInfo};
 use crate::BoxError;
-use crate::drain::Status;
 use crate::sync::Mutex;
 
 /// The short body of a probe's answer.
 #[derive(Clone, Debug, Default)]
 pub struct TextBody(pub(super) Bytes);
 
-pub(super) fn plain_text(status: StatusCode, text: impl Into<Bytes>) -> Response<Bytes> {
+pub(crate) fn plain_text(status: StatusCode, text: impl Into<Bytes>) -> Response<Bytes> {
     let mut response = Response::new(text.into());
     *response.status_mut() = status;
     response
@@ -58,13 +54,13 @@ impl Body for TextBody {
 pub struct BoxBody(Mutex<Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>>);
 
 impl BoxBody {
-    pub(super) fn new(
+    pub(crate) fn new(
         body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     ) -> Self {
         Self(Mutex::new(Box::pin(BoxErrors { body })))
     }
 
-    pub(super) fn text(text: Bytes) -> Self {
+    pub(crate) fn text(text: Bytes) -> Self {
         Self::new(TextBody(text))
     }
 
@@ -114,32 +110,26 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for BoxErrors<B> {
 /// Envoy stops sending to a host as soon as one of its responses carries this.
 const ENVOY_FAIL: HeaderName = HeaderName::from_static("x-envoy-immediate-health-check-fail");
 
-/// Whether the functions below would leave this response as it is. Nearly all responses are such.
+const REFUSED: HeaderName = HeaderName::from_static("drain-refused");
+
+/// Whether a response with these headers is a refusal. A refused request was never started, so it
+/// is safe to send again, whatever its method.
+///
+/// The layer puts the header `drain-refused` on its refusals, and takes it off a response that a
+/// handler has passed on from another service.
 #[inline]
-pub(super) fn is_ordinary<B>(response: &Response<B>, info: &RequestInfo, status: Status) -> bool {
-    status.is_in_service()
-        && response.extensions().is_empty()
-        && !info.is_connect()
-        && response.status() != StatusCode::SWITCHING_PROTOCOLS
-        && !response.headers().keys().any(|name| name == REFUSED)
+pub fn is_refusal(headers: &HeaderMap) -> bool {
+    // For a response's few headers, this is quicker than hashing the name.
+    headers.keys().any(|name| name == REFUSED)
+}
+
+pub(super) fn mark_refused(headers: &mut HeaderMap) {
+    let _ = headers.try_insert(REFUSED, HeaderValue::from_static("1"));
 }
 
 /// A handler that passes on another service's refusal has run itself, so a retry is not safe.
-pub(super) fn disown_foreign_refusal(head: &mut Parts) {
-    if !matches!(head.extensions.get(), Some(Notice::Refused)) {
-        head.headers.remove(REFUSED);
-    }
-}
-
-pub(super) fn is_marked_endless(head: &Parts, predicate: Option<IsEndless>) -> bool {
-    // A stream that has its notice already is being ended further in.
-    !matches!(head.extensions.get(), Some(Notice::Endless))
-        && (head.extensions.get::<Endless>().is_some() || predicate.is_some_and(|test| test(head)))
-}
-
-pub(super) fn is_upgrade(head: &Parts, info: &RequestInfo) -> bool {
-    head.status == StatusCode::SWITCHING_PROTOCOLS
-        || (info.is_connect() && head.status.is_success())
+pub(super) fn disown_refusal(head: &mut Parts) {
+    head.headers.remove(REFUSED);
 }
 
 #[cold]
@@ -147,10 +137,10 @@ pub(super) fn is_from_envoy(request: &HeaderMap) -> bool {
     request.keys().any(|name| name.as_str().starts_with("x-envoy-"))
 }
 
-/// Tells clients and proxies to go elsewhere, if the drain is out of service.
-pub(super) fn send_away(head: &mut Parts, info: &RequestInfo, status: Status) {
+/// Tells clients and proxies to go elsewhere.
+pub(super) fn send_away(head: &mut Parts, info: &RequestInfo, closes: bool) {
     // These fail only on a map that is full, and the server closes the connection soon anyway.
-    if info.is_http1 && !status.is_in_service() && !is_upgrade(head, info) {
+    if info.is_http1 && closes {
         let _ = head.headers.try_insert(CONNECTION, HeaderValue::from_static("close"));
     }
     if info.tells_envoy {
@@ -168,7 +158,7 @@ pub(super) fn cut(info: &RequestInfo) -> Response<Bytes> {
 
 /// HTTP/2 servers send whatever body they are given, even to HEAD.
 pub(super) fn strip_body_for_head(response: &mut Response<Bytes>, info: &RequestInfo) {
-    if info.is_head() && !response.body().is_empty() {
+    if info.kind == Kind::Head && !response.body().is_empty() {
         let length = std::mem::take(response.body_mut()).len();
         let _ = response.headers_mut().try_insert(CONTENT_LENGTH, length.into());
     }

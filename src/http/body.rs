@@ -1,3 +1,5 @@
+//! The path of a response's body.
+
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -15,7 +17,7 @@ pin_project! {
     /// A response body that keeps its request counted until it has ended or is dropped.
     ///
     /// Past the deadline it fails with [`Cut`](crate::Cut), so that a truncated body never looks
-    /// whole. A gRPC stream ends with UNAVAILABLE instead.
+    /// whole. A gRPC stream ends with INTERNAL instead.
     pub struct ResponseBody<B> {
         // Fields drop in order: the body is gone before it stops counting.
         #[pin]
@@ -50,7 +52,7 @@ where
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let mut this = self.project();
         let Some(exchange) = this.exchange.get_mut() else { return Poll::Ready(None) };
-        let Some(inner) = this.inner.as_mut().as_pin_mut().filter(|_| exchange.is_ordinary())
+        let Some(inner) = this.inner.as_mut().as_pin_mut().filter(|_| exchange.is_ordinary_body())
         else {
             return poll_with_extras(this.inner, exchange, cx);
         };
@@ -58,15 +60,14 @@ where
         // before it stops counting, because its destructor may use what the hooks close.
         match inner.poll_frame(cx) {
             Poll::Ready(Some(Ok(frame))) => Poll::Ready(Some(Ok(frame.map_data(|mut chunk| {
-                if exchange.is_long_with(chunk.len()) {
-                    exchange.follow(&mut chunk);
-                }
+                exchange.pass(&mut chunk);
                 chunk
             })))),
             Poll::Ready(Some(Err(error))) => {
+                let error = error.into();
                 this.inner.set(None);
-                exchange.end_body(true);
-                Poll::Ready(Some(Err(error.into())))
+                exchange.end_body(Some(&error));
+                Poll::Ready(Some(Err(error)))
             }
             Poll::Ready(None) => {
                 this.inner.set(None);
@@ -118,9 +119,9 @@ where
     if !matches!(polled, Some(Poll::Pending | Poll::Ready(Some(Ok(_))))) {
         inner.set(None);
     }
-    match polled {
-        Some(Poll::Ready(None)) => exchange.end_body(false),
-        Some(Poll::Ready(Some(Err(_)))) => exchange.end_body(true),
+    match &polled {
+        Some(Poll::Ready(None)) => exchange.end_body(None),
+        Some(Poll::Ready(Some(Err(error)))) => exchange.end_body(Some(error)),
         _ => {}
     }
     polled.unwrap_or_else(|| exchange.cut_body())

@@ -1,17 +1,21 @@
+//! Streams that never end by themselves, and how they are ended between two messages.
+
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{HeaderMap, Response};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::response::Parts;
+use http::{HeaderMap, Method, Response, StatusCode, Uri};
 use http_body::Frame;
 
 use super::body::ResponseBody;
 use super::exchange::Pooled;
 use super::framing::Framing;
-use super::grpc::Grpc;
+use super::grpc::{Grpc, starts_with};
 use super::notice::Notice;
-use super::request::RequestInfo;
-use crate::drain::State;
+use super::request::EVENT_STREAM;
+use crate::drain::{Instant, State};
 use crate::sync::Arc;
 use crate::{BoxError, Cut, Dismissed, Drain};
 
@@ -19,8 +23,11 @@ use crate::{BoxError, Cut, Dismissed, Drain};
 ///
 /// When the stream is [dismissed](crate::Drain::dismissed), the layer ends it between two messages:
 /// server-sent events after a blank line, gRPC and gRPC-Web after a message and with UNAVAILABLE,
-/// NDJSON after a line, and anything else after a chunk. A stream without the mark runs to its end,
-/// or to the deadline.
+/// NDJSON after a line, and anything else after a chunk. On a WebSocket's response, it has this
+/// crate's server close the socket with code 1001.
+///
+/// Mark only what a client reopens by itself. A result that is under way is lost, and the exit is
+/// still clean. Without the mark, a stream gets all the time that the stop has.
 ///
 /// The layer cannot end a stream that was compressed inside it, so it breaks that off with an
 /// error. Use [`Endless::wrap`] for those.
@@ -49,11 +56,48 @@ impl Endless {
     pub const fn new() -> Self {
         Self
     }
+
+    /// Marks `response` as endless, and ends it here in the handler rather than in the layer. A
+    /// compressor between the two then sees an ordinary end, and finishes its output.
+    ///
+    /// ```
+    /// use axum::response::{IntoResponse, sse::{Event, Sse}};
+    /// use tower_drain::{Drain, http::Endless};
+    ///
+    /// async fn events(drain: Drain) -> impl IntoResponse {
+    ///     # let updates = futures_util::stream::pending::<Result<Event, std::convert::Infallible>>();
+    ///     Endless::wrap(&drain, Sse::new(updates).into_response())
+    /// }
+    /// ```
+    pub fn wrap<B>(drain: &Drain, mut response: Response<B>) -> Response<ResponseBody<B>> {
+        let mut exchange = Pooled::detached();
+        let ending = Ending::when_dismissed(drain.state(), response.headers(), None);
+        exchange.get_mut().expect("it is new").extras().ending = Some(ending);
+        response.extensions_mut().insert(Notice::Endless);
+        response.map(|body| ResponseBody::new(Some(body), exchange))
+    }
+}
+
+pub(super) type IsEndless = fn(&Method, &str, &Parts) -> bool;
+
+pub(super) fn is_marked(head: &Parts, marking: Option<(IsEndless, Method, Uri)>) -> bool {
+    // An error is no stream, whatever its request asked for.
+    let has_begun = head.status.is_success() || head.status == StatusCode::SWITCHING_PROTOCOLS;
+    head.extensions.get::<Endless>().is_some()
+        || marking.is_some_and(|(test, method, uri)| has_begun && test(&method, uri.path(), head))
+}
+
+/// Whether the response is an event stream of no stated length.
+pub(super) fn is_events(head: &Parts) -> bool {
+    let kind = head.headers.get(CONTENT_TYPE);
+    head.status == StatusCode::OK
+        && kind.is_some_and(|kind| starts_with(kind.as_bytes(), EVENT_STREAM))
+        && !head.headers.contains_key(CONTENT_LENGTH)
 }
 
 pub(super) type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
-/// Brings an endless body to an end.
+/// Brings a body to an end.
 pub(super) struct Ending {
     step: Step,
     framing: Framing,
@@ -69,9 +113,25 @@ enum Step {
 }
 
 impl Ending {
-    pub(super) fn new(state: &Arc<State>, headers: &HeaderMap) -> Self {
-        let step = Step::Streaming(Dismissed::new(state));
+    pub(super) fn when_dismissed(
+        state: &Arc<State>,
+        headers: &HeaderMap,
+        at_latest: Option<Instant>,
+    ) -> Self {
+        Self::new(Dismissed::new(state, at_latest), headers)
+    }
+
+    pub(super) fn at_last_call(state: &Arc<State>, headers: &HeaderMap) -> Self {
+        Self::new(Dismissed::at_last_call(state), headers)
+    }
+
+    fn new(dismissed: Dismissed, headers: &HeaderMap) -> Self {
+        let step = Step::Streaming(dismissed);
         Self { step, framing: Framing::of(headers), grpc: Grpc::of(headers) }
+    }
+
+    pub(super) fn is_between_messages(&self) -> bool {
+        matches!(self.step, Step::Over) || self.framing.is_at_boundary()
     }
 
     pub(super) fn poll(
@@ -114,28 +174,5 @@ impl Ending {
             Framing::Encoded => Some(Err(Cut::new().into())),
             _ => self.grpc.take().map(|grpc| Ok(grpc.last_frame())),
         })
-    }
-}
-
-impl Endless {
-    /// Marks `response` as endless, and ends it here in the handler rather than in the layer. A
-    /// compressor between the two then sees an ordinary end, and finishes its output.
-    ///
-    /// ```
-    /// use axum::response::{IntoResponse, sse::{Event, Sse}};
-    /// use tower_drain::{Drain, http::Endless};
-    ///
-    /// async fn events(drain: Drain) -> impl IntoResponse {
-    ///     # let updates = futures_util::stream::pending::<Result<Event, std::convert::Infallible>>();
-    ///     Endless::wrap(&drain, Sse::new(updates).into_response())
-    /// }
-    /// ```
-    pub fn wrap<B>(drain: &Drain, mut response: Response<B>) -> Response<ResponseBody<B>> {
-        let exchange = Pooled::new(|exchange| {
-            exchange.info = RequestInfo::default();
-            exchange.extras().ending = Some(Ending::new(drain.state(), response.headers()));
-        });
-        response.extensions_mut().insert(Notice::Endless);
-        response.map(|body| ResponseBody::new(Some(body), exchange))
     }
 }

@@ -1,17 +1,16 @@
+//! The layer and its settings.
+
 use std::fmt;
-use std::pin::Pin;
-use std::task::Context;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::response::Parts;
-use http::{Request, Response};
+use http::{Method, Request, Response};
 
+use super::endless::IsEndless;
 use super::refusal::{Fallback, RejectWith, Unavailable};
-use super::request::IsEndless;
-use crate::drain::{Gate, Link, LinkKind, State, Status, Until};
-use crate::sync::Arc;
-use crate::{Drain, Wait};
+use crate::Drain;
+use crate::drain::Gate;
 
 /// Drains an HTTP or gRPC service. See the [module](super).
 ///
@@ -30,20 +29,10 @@ pub struct DrainLayer<R = Unavailable, E = NoExemptions> {
 pub(super) struct Settings {
     pub(super) readiness: &'static str,
     pub(super) liveness: &'static str,
-    pub(super) forwarded: Forwarded,
-    pub(super) shows_reasons: bool,
+    pub(super) forwards_probes: bool,
+    pub(super) fails_usual_paths: bool,
     pub(super) shares_drain: bool,
-    /// The connection follows each chunk itself, so the layer need not.
-    pub(super) is_in_server: bool,
     pub(super) is_endless: Option<IsEndless>,
-}
-
-/// The probes that the inner service is asked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Forwarded {
-    Neither,
-    ReadinessWhileReady,
-    Both,
 }
 
 impl DrainLayer {
@@ -55,10 +44,9 @@ impl DrainLayer {
             settings: Settings {
                 readiness: "/readyz",
                 liveness: "/livez",
-                forwarded: Forwarded::Neither,
-                shows_reasons: true,
+                forwards_probes: false,
+                fails_usual_paths: true,
                 shares_drain: false,
-                is_in_server: false,
                 is_endless: None,
             },
             refusal: Unavailable::retry_after(Duration::from_secs(1)),
@@ -130,43 +118,32 @@ impl<R> DrainLayer<R, NoExemptions> {
 }
 
 impl<R, E> DrainLayer<R, E> {
-    /// Moves the probes from `/readyz` and `/livez`. They match GET and HEAD on the exact path.
+    /// Moves the probes from `/readyz` and `/livez`, and leaves `/healthz`, `/health`, `/healthcheck`
+    /// and `/ready` to the inner service even in a stop.
+    ///
     /// Leak a path that comes from configuration: sharing it would cost every request.
     pub fn probe_paths(mut self, readiness: &'static str, liveness: &'static str) -> Self {
-        self.settings = Settings { readiness, liveness, ..self.settings };
+        self.settings = Settings { readiness, liveness, fails_usual_paths: false, ..self.settings };
         self
     }
 
-    /// Leaves both probes for the inner service to answer, even during a stop. They stay
-    /// [exempt](Self::exempt). Most services want [`combine_readiness`](Self::combine_readiness).
+    /// Leaves both probes to the inner service alone, so they pass during a stop unless it fails
+    /// them. They stay [exempt](Self::exempt).
     pub fn forward_probes(mut self) -> Self {
-        self.settings.forwarded = Forwarded::Both;
+        self.settings.forwards_probes = true;
         self
     }
 
-    /// Passes the readiness probe on to the inner service while the drain is ready, so the answer
-    /// is "ready" only if both say so. Use it if the service has a `/readyz` of its own.
-    pub fn combine_readiness(mut self) -> Self {
-        self.settings.forwarded = Forwarded::ReadinessWhileReady;
-        self
-    }
-
-    /// Keeps the reasons out of a failing readiness probe's answer, for a public port.
-    pub fn hide_reasons(mut self) -> Self {
-        self.settings.shows_reasons = false;
-        self
-    }
-
-    /// Treats the responses that match as [`Endless`](super::Endless). It is for streams that
-    /// another crate makes.
+    /// Treats a response as [`Endless`](super::Endless) if it is a success or an upgrade, and the
+    /// predicate holds for its request's method and path and its own head. It is for streams and
+    /// WebSockets that another crate makes. It costs each request an allocation.
     ///
     /// ```
     /// # use tower_drain::{Drain, http::DrainLayer};
-    /// let layer = DrainLayer::new(&Drain::new()).endless_if(|head| {
-    ///     head.headers.get("content-type").is_some_and(|kind| kind == "text/event-stream")
-    /// });
+    /// // The same path answers calls with event streams too, and those have to run to their end.
+    /// let layer = DrainLayer::new(&Drain::new()).endless_if(|method, path, _| method == "GET" && path == "/mcp");
     /// ```
-    pub fn endless_if(mut self, predicate: fn(&Parts) -> bool) -> Self {
+    pub fn endless_if(mut self, predicate: fn(&Method, &str, &Parts) -> bool) -> Self {
         self.settings.is_endless = Some(predicate);
         self
     }
@@ -194,11 +171,9 @@ impl<R, E> DrainLayer<R, E> {
         self
     }
 
-    /// The same layer, as the outermost one of this crate's server on `drain`.
-    #[cfg(feature = "hyper")]
-    pub(crate) fn in_server(mut self, drain: &Drain) -> Self {
+    /// The same layer, for another drain.
+    pub(crate) fn for_drain(self, drain: &Drain) -> Self {
         drain.state().mark_gated();
-        self.settings.is_in_server = true;
         Self { gate: Gate::new(drain), ..self }
     }
 }
@@ -235,23 +210,5 @@ impl<B, F: Fn(&Request<B>) -> bool> Exempt<B> for F {
     #[inline]
     fn exempts(&self, request: &Request<B>) -> bool {
         self(request)
-    }
-}
-
-/// Stands for an exempt request. Nothing waits for it, so a connection can have it dropped once all
-/// work has ended.
-pub(super) struct ExemptGuard {
-    _link: Link,
-    evicted: Wait,
-}
-
-impl ExemptGuard {
-    pub(super) fn new(state: &Arc<State>) -> Self {
-        let evicted = Wait::new(state, Until::Status(|status| status.has(Status::EVICTING)));
-        Self { _link: Link::new(state, LinkKind::Exempt), evicted }
-    }
-
-    pub(super) fn is_evicted(&mut self, cx: &mut Context<'_>) -> bool {
-        Pin::new(&mut self.evicted).poll(cx).is_ready()
     }
 }

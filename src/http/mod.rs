@@ -1,24 +1,16 @@
 //! The HTTP and gRPC layer, and the probes.
 //!
-//! [`DrainLayer`] is one line in an axum, tonic or hyper stack:
-//!
-//! - It counts each request until its response body has ended.
-//! - From the signal on, and in maintenance, HTTP/1 responses say `Connection: close`.
-//! - While draining it answers 503 with `Retry-After`, and gRPC and gRPC-Web with UNAVAILABLE.
-//! - It answers `/readyz` and `/livez`.
-//! - It ends responses marked [`Endless`] on a message boundary.
-//!
-//! It keeps the inner service's error type, so it needs no `HandleErrorLayer`.
+//! `Shutdown::serve` puts a [`DrainLayer`] around your app. Under another server, it is one line:
 //!
 //! ```
 //! use axum::{Router, body::Body, http::Request, routing::get};
-//! use tower::ServiceExt;
+//! use tower::{Layer, ServiceExt};
 //! use tower_drain::{Drain, http::DrainLayer};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), tower::BoxError> {
 //! let drain = Drain::new();
-//! let app = Router::new().route("/", get("hello")).layer(DrainLayer::new(&drain));
+//! let app = DrainLayer::new(&drain).layer(Router::new().route("/", get("hello")));
 //! assert_eq!(app.clone().oneshot(Request::new(Body::empty())).await?.status(), 200);
 //!
 //! drain.start();
@@ -26,19 +18,20 @@
 //! # Ok(()) }
 //! ```
 //!
-//! `Shutdown::serve` and `Server` apply this layer for you.
+//! - It counts each request until its response's body has ended.
+//! - From the signal on, and in maintenance, HTTP/1 responses say `Connection: close`.
+//! - While draining it answers 503 with `Retry-After`, and gRPC and gRPC-Web with UNAVAILABLE.
+//! - It answers `/readyz` and `/livez`. If the app has routes of those names, they can fail them too.
+//! - It ends event streams and [`Endless`] responses between two messages.
 //!
-//! # Order
-//!
-//! From the outside in: tracing and CORS, this layer, then compression, load shedding, timeouts,
-//! limits, buffers and retries. Outside it, a layer sees and decorates refusals. Inside it, a request
-//! that is queued or retried stays admitted. `Router::layer` covers only the routes added before it.
-//!
-//! While serving, `poll_ready` is the inner service's, so a saturated limit delays the probes too.
-//! Shed load, or serve the [`Probe`]s on another port, if that could get the instance restarted.
+//! It keeps the inner service's error type, so it needs no `HandleErrorLayer`. Its `poll_ready` is
+//! the inner service's while serving, so under another server a saturated limit delays the probes
+//! too. Shed load, or serve the [`Probe`]s on another port, if that could get the instance restarted.
 
+// An ordinary request crosses `service`, `exchange` and `body`.
 mod answer;
 mod body;
+pub(crate) mod debts;
 mod endless;
 mod exchange;
 #[cfg(feature = "axum")]
@@ -52,25 +45,25 @@ mod inbox;
 mod layer;
 mod notice;
 mod probes;
+mod question;
 mod refusal;
 mod request;
 mod service;
 
-pub use self::answer::TextBody;
+pub(crate) use self::answer::{BoxBody, plain_text};
+pub use self::answer::{TextBody, is_refusal};
 pub use self::body::ResponseBody;
 pub use self::endless::Endless;
+pub(crate) use self::exchange::{FITS_A_WINDOW, Pooled};
+pub(crate) use self::grpc::Grpc;
 #[cfg(feature = "tonic")]
 pub use self::health::grpc_health;
-pub use self::layer::DrainLayer;
-pub use self::layer::{Exempt, NoExemptions};
-pub use self::probes::Probe;
-pub use self::refusal::{Fallback, Refuse, RejectWith, Unavailable, is_refusal};
-pub use self::service::DrainService;
-pub use self::service::ResponseFuture;
-
-#[cfg(feature = "tonic")]
-pub(crate) use self::grpc::Grpc;
-#[cfg(feature = "serde")]
-pub(crate) use self::probes::answer_reads;
 #[cfg(feature = "net")]
-pub(crate) use self::{exchange::FITS_A_WINDOW, inbox::Inbox, notice::Notice};
+pub(crate) use self::inbox::Inbox;
+pub use self::layer::{DrainLayer, Exempt, NoExemptions};
+pub(crate) use self::notice::Notice;
+pub use self::probes::Probe;
+pub(crate) use self::probes::answer_reads;
+pub use self::refusal::{Fallback, Refuse, RejectWith, Unavailable};
+pub(crate) use self::service::Answer;
+pub use self::service::{DrainService, ResponseFuture};

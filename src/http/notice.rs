@@ -4,8 +4,8 @@ use crate::Guard;
 
 /// What the layer tells a connection about a response that is not an ordinary one.
 ///
-/// It travels in the response's extensions, where this crate's server reads it, and through the
-/// connection's inbox under a stock server.
+/// It travels in the response's extensions to a layer further out, and through the inbox of a stock
+/// server's connection.
 #[derive(Clone)]
 pub(crate) enum Notice {
     /// Nothing waits for this response.
@@ -20,4 +20,11 @@ pub(crate) enum Notice {
     Ended,
     /// The body was cut, so the connection must not end in a way that looks deliberate.
     Cut,
+}
+
+/// Sends `notice` to the stock connection that the current task is polling, if there is one.
+pub(super) fn post(notice: &Notice) {
+    #[cfg(feature = "net")]
+    super::inbox::post(notice);
+    let _ = notice;
 }

@@ -1,3 +1,5 @@
+//! Readiness and liveness over HTTP.
+
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::future::{Ready, ready};
@@ -9,11 +11,13 @@ use http::{HeaderValue, Method, Request, Response, StatusCode};
 use tower_service::Service;
 
 use super::answer::{TextBody, plain_text};
+use super::request::accepts;
 use crate::Drain;
 
 /// A readiness or liveness probe, as a service to mount at any path.
 ///
-/// It answers GET and HEAD, and forbids caching.
+/// It answers GET, HEAD and OPTIONS, and forbids caching. Unlike the layer's answer, it gives the
+/// reasons for a failure, so it suits a private port.
 ///
 /// ```
 /// use tower_drain::{Drain, http::Probe};
@@ -51,20 +55,26 @@ impl<B> Service<Request<B>> for Probe {
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let health = self.drain.as_ref().map_or(Ok(()), Drain::readiness);
-        ready(Ok(answer(request.method(), health)))
+        ready(Ok(answer_reads(request.method(), respond(health))))
     }
 }
 
-pub(super) fn answer(method: &Method, health: Result<(), impl Display>) -> Response<TextBody> {
-    answer_reads(
-        method,
-        match health {
-            Ok(()) => plain_text(StatusCode::OK, "ok\n"),
-            Err(reason) => {
-                plain_text(StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n"))
-            }
-        },
-    )
+pub(super) fn respond(health: Result<(), impl Display>) -> Response<Bytes> {
+    let mut response = match health {
+        Ok(()) => plain_text(StatusCode::OK, "ok\n"),
+        Err(why) => plain_text(StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {why}\n")),
+    };
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
+
+/// Whether this is a check of a path that load balancers commonly use. To a browser, the same path
+/// may be one of the app's pages.
+pub(super) fn is_usual_check<B>(request: &Request<B>) -> bool {
+    let headers = request.headers();
+    let is_browser = headers.contains_key("sec-fetch-site") || accepts(headers, "text/html");
+    matches!(request.uri().path(), "/healthz" | "/health" | "/healthcheck" | "/ready")
+        && !is_browser
 }
 
 /// Serves `response` as a resource that can only be read, and never from a cache.
@@ -72,9 +82,9 @@ pub(crate) fn answer_reads(method: &Method, mut response: Response<Bytes>) -> Re
     if method == Method::HEAD {
         let length = std::mem::take(response.body_mut()).len();
         response.headers_mut().insert(CONTENT_LENGTH, length.into());
-    } else if method != Method::GET {
-        response = plain_text(StatusCode::METHOD_NOT_ALLOWED, "use GET or HEAD\n");
-        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+    } else if method != Method::GET && method != Method::OPTIONS {
+        response = plain_text(StatusCode::METHOD_NOT_ALLOWED, "use GET, HEAD or OPTIONS\n");
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, OPTIONS"));
     }
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response.map(TextBody)

@@ -5,30 +5,19 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
 use tower_service::Service;
 
 use super::answer::BoxBody;
 use super::answer::plain_text;
-use super::grpc::{Grpc, starts_with};
+use super::grpc::Grpc;
+use super::request::{EVENT_STREAM, accepts_events};
 use crate::BoxError;
 use crate::route::Oneshot;
 
-const EVENT_STREAM: &str = "text/event-stream";
-pub(super) const REFUSED: HeaderName = HeaderName::from_static("drain-refused");
-
-/// Whether a response with these headers is a refusal. A refused request was never started, so it
-/// is safe to send again, whatever its method.
-///
-/// The layer puts the header `drain-refused` on its refusals, and takes it off a response that a
-/// handler has passed on from another service.
-pub fn is_refusal(headers: &HeaderMap) -> bool {
-    headers.contains_key(REFUSED)
-}
-
-pub(super) type Routed = Pin<Box<dyn Future<Output = Response<BoxBody>> + Send>>;
+pub(crate) type Routed = Pin<Box<dyn Future<Output = Response<BoxBody>> + Send>>;
 
 #[allow(missing_debug_implementations)]
 pub enum Refusal {
@@ -62,18 +51,15 @@ impl<B> Refuse<B> for Unavailable {
     fn refuse(&self, request: Request<B>) -> Refusal {
         let mut response = match Grpc::of(request.headers()) {
             Some(grpc) => grpc.unavailable(),
-            None if is_event_source(&request) => empty_event_stream(),
+            None if request.method() == Method::GET && accepts_events(request.headers()) => {
+                empty_event_stream()
+            }
             None => plain_text(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
         };
         response.headers_mut().insert(RETRY_AFTER, self.retry_after_seconds.into());
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Refusal::Answer(response)
     }
-}
-
-fn is_event_source<B>(request: &Request<B>) -> bool {
-    let accepts = |value: &HeaderValue| starts_with(value.as_bytes(), EVENT_STREAM);
-    request.method() == Method::GET && request.headers().get(ACCEPT).is_some_and(accepts)
 }
 
 /// A browser gives up on an `EventSource` after any status but 200, and reconnects after its end.

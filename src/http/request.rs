@@ -1,71 +1,71 @@
+//! What a response needs to know of its request, and the request's guard.
+
 use std::task::Context;
 
-use http::response::Parts;
-use http::{Method, Request, Version};
+use http::header::ACCEPT;
+use http::{HeaderMap, Method, Request, Version};
 
-use super::grpc::Grpc;
+use super::grpc::{Grpc, starts_with};
 use crate::Guard;
-use crate::drain::{Name, WorkKind, printable};
+use crate::drain::{Event, Name, WorkKind, printable};
 
-pub(super) type IsEndless = fn(&Parts) -> bool;
-
-/// How a response's chunks get to the client.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Transport {
-    /// This crate's server follows them.
-    #[default]
-    Followed,
-    Http1,
-    /// They can wait on flow control, unseen.
-    Http2,
-}
+pub(super) const EVENT_STREAM: &str = "text/event-stream";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum MethodKind {
+pub(super) enum Kind {
     #[default]
-    Other,
+    Plain,
     Head,
     Connect,
+    /// It is a GET that accepts an event stream.
+    Subscribe,
 }
 
-/// What a response needs to know of its request.
 #[derive(Default)]
 pub(super) struct RequestInfo {
-    pub(super) transport: Transport,
     pub(super) is_http1: bool,
-    method: MethodKind,
+    pub(super) kind: Kind,
     pub(super) grpc: Option<Grpc>,
     /// The request came through Envoy after the signal.
     pub(super) tells_envoy: bool,
+    /// The exchange has nothing to tell a connection, because it has ended or lies in a handler.
+    pub(super) is_detached: bool,
 }
 
 impl RequestInfo {
     /// It writes field by field, because a whole new value would be packed and unpacked.
     #[inline]
-    pub(super) fn set<B>(&mut self, request: &Request<B>, is_in_server: bool) {
+    pub(super) fn set<B>(&mut self, request: &Request<B>) {
         self.is_http1 = request.version() <= Version::HTTP_11;
-        self.transport = match (is_in_server, self.is_http1) {
-            (true, _) => Transport::Followed,
-            (false, true) => Transport::Http1,
-            (false, false) => Transport::Http2,
-        };
-        (self.method, self.grpc, self.tells_envoy) = (MethodKind::Other, None, false);
+        self.kind = Kind::Plain;
+        self.grpc = None;
+        self.tells_envoy = false;
+        self.is_detached = false;
         match *request.method() {
+            Method::GET if accepts_events(request.headers()) => self.kind = Kind::Subscribe,
             Method::POST => self.grpc = Grpc::of(request.headers()),
-            Method::HEAD => self.method = MethodKind::Head,
-            Method::CONNECT => self.method = MethodKind::Connect,
+            Method::HEAD => self.kind = Kind::Head,
+            Method::CONNECT => self.kind = Kind::Connect,
             _ => {}
         }
     }
+}
 
-    pub(super) fn is_head(&self) -> bool {
-        self.method == MethodKind::Head
-    }
+#[inline]
+pub(super) fn accepts_events(headers: &HeaderMap) -> bool {
+    accepts(headers, EVENT_STREAM)
+}
 
-    #[inline]
-    pub(super) fn is_connect(&self) -> bool {
-        self.method == MethodKind::Connect
-    }
+#[inline]
+pub(super) fn accepts(headers: &HeaderMap, media_type: &str) -> bool {
+    // Most values are too short, and are not worth a call.
+    let lists = |value: &[u8]| value.len() >= media_type.len() && lists(value, media_type);
+    headers.iter().any(|(name, value)| name == ACCEPT && lists(value.as_bytes()))
+}
+
+#[inline(never)]
+fn lists(value: &[u8], media_type: &str) -> bool {
+    value.split(|&byte| byte == b',').any(|item| starts_with(item.trim_ascii_start(), media_type))
 }
 
 /// A request's guard, if it has one, and what it needs to name itself during a stop.
@@ -103,7 +103,9 @@ impl RequestGuard {
         if self.is_stopping() {
             self.enter_name();
         }
-        self.guard.iter_mut().for_each(|guard| guard.listen_as_request(cx));
+        if let Some(guard) = &mut self.guard {
+            guard.listen_as_request(cx);
+        }
     }
 
     /// Trades the guard for one of the same name, for the connection that carries on after an upgrade.
@@ -113,8 +115,21 @@ impl RequestGuard {
         Some(guard.clone().named(self.label.name()))
     }
 
-    pub(super) fn mark_complete(&mut self) {
-        self.guard.iter_mut().for_each(Guard::mark_complete);
+    pub(super) fn name(&self) -> Name {
+        self.label.name()
+    }
+
+    pub(super) fn mark(&mut self, outcome: Event) {
+        if let Some(guard) = &mut self.guard {
+            guard.mark(outcome);
+        }
+    }
+
+    /// Tells the report that a mark would have spared the stop its wait for this request.
+    pub(super) fn record_unmarked(&self) {
+        if let Some(guard) = &self.guard {
+            guard.state().record_unmarked(&self.name());
+        }
     }
 
     #[inline]
@@ -127,7 +142,9 @@ impl RequestGuard {
 
     #[cold]
     fn enter_name(&mut self) {
-        self.guard.iter_mut().for_each(|guard| guard.name_with(|| self.label.name()));
+        if let Some(guard) = &mut self.guard {
+            guard.name_with(|| self.label.name());
+        }
     }
 }
 

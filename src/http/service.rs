@@ -1,33 +1,39 @@
+//! The layer's service and its future: the path of a request up to its response's head.
+
 use std::fmt;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::{Extensions, HeaderValue, Method, Request, Response};
+use http::{Method, Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::answer::BoxBody;
+use super::answer::{self, BoxBody};
 use super::body::ResponseBody;
-use super::exchange::{Exchange, Pooled, Source};
-use super::grpc::HEALTH_SERVICE;
-use super::layer::{DrainLayer, Exempt, ExemptGuard, Forwarded, NoExemptions};
+use super::debts::Owed;
+use super::endless::IsEndless;
+use super::exchange::{Exchange, ExemptGuard, Pooled, Source};
+use super::grpc;
+use super::layer::{DrainLayer, Exempt, NoExemptions};
 use super::notice::Notice;
-use super::refusal::{REFUSED, Refusal, Refuse, Routed, Unavailable};
-use super::{answer, probes};
+use super::probes;
+use super::question::{AppRoutes, Question, Which};
+use super::refusal::{Refusal, Refuse, Routed, Unavailable};
+use crate::Phase;
 use crate::drain::State;
 use crate::route::Oneshot;
 use crate::sync::Arc;
-use crate::{Guard, Phase};
 
 /// The service that [`DrainLayer`] makes.
 #[derive(Clone)]
 pub struct DrainService<S, R = Unavailable, E = NoExemptions> {
     inner: S,
     layer: DrainLayer<R, E>,
+    routes: AppRoutes,
 }
 
 impl<S, R: Clone, E: Clone> Layer<S> for DrainLayer<R, E> {
@@ -35,12 +41,8 @@ impl<S, R: Clone, E: Clone> Layer<S> for DrainLayer<R, E> {
 
     #[inline]
     fn layer(&self, inner: S) -> Self::Service {
-        DrainService { inner, layer: self.clone() }
+        DrainService { inner, layer: self.clone(), routes: AppRoutes::new() }
     }
-}
-
-impl<S, R, E> DrainService<S, R, E> {
-    inner_accessors!();
 }
 
 impl<S, R, E, ReqBody, ResBody> Service<Request<ReqBody>> for DrainService<S, R, E>
@@ -48,6 +50,7 @@ where
     S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,
     R: Refuse<ReqBody>,
     E: Exempt<ReqBody>,
+    ReqBody: 'static,
     ResBody: Body<Data = Bytes>,
 {
     type Response = Response<ResponseBody<ResBody>>;
@@ -61,122 +64,181 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        if self.layer.settings.shares_drain {
-            self.share_drain(request.extensions_mut());
+        match self.admit(&mut request) {
+            Ok(exchange) => ResponseFuture::admitted(exchange, &mut self.inner, request),
+            Err(detour) => self.divert(detour, request, None),
         }
-        let path = request.uri().path();
-        if self.is_probe(request.method(), path)
-            || path.starts_with(HEALTH_SERVICE)
-            || self.layer.exempt.exempts(&request)
-        {
-            return self.call_exempt(request);
-        }
-        let Ok(guard) = self.layer.gate.admit() else {
-            return self.refuse(request);
-        };
-        let exchange =
-            self.begin(&request, |exchange| exchange.request.begin(guard, request.method(), path));
-        ResponseFuture::admitted(exchange, &mut self.inner, request)
     }
 }
 
+/// Why a request was not admitted.
+#[derive(Clone, Copy)]
+pub(crate) enum Detour {
+    Probe(Which),
+    Exempt,
+    Refused,
+}
+
 impl<S, R, E> DrainService<S, R, E> {
-    #[inline]
-    fn is_probe(&self, method: &Method, path: &str) -> bool {
-        let settings = &self.layer.settings;
-        (path == settings.readiness || path == settings.liveness)
-            && (method == Method::GET || method == Method::HEAD)
+    inner_accessors!();
+
+    /// Counts the request as work. It only borrows it, because each move would copy it.
+    #[inline(always)]
+    pub(crate) fn admit<B>(&self, request: &mut Request<B>) -> Result<Pooled, Detour>
+    where
+        E: Exempt<B>,
+    {
+        let (gate, settings) = (&self.layer.gate, &self.layer.settings);
+        if settings.shares_drain {
+            self.share_drain(request.extensions_mut());
+        }
+        let path = request.uri().path();
+        let is_stopping = gate.state().status().is_stopping();
+        let may_be_probe = is_stopping
+            || path == settings.readiness
+            || path == settings.liveness
+            || path.starts_with(grpc::HEALTH_SERVICE);
+        if may_be_probe && let Some(detour) = self.as_probe(request) {
+            return Err(detour);
+        }
+        if self.layer.exempt.exempts(request) {
+            return Err(Detour::Exempt);
+        }
+        let guard = gate.admit().map_err(|_| Detour::Refused)?;
+        Ok(Pooled::new(|exchange| {
+            exchange.begin(request);
+            exchange.request.begin(guard, request.method(), path);
+            if is_stopping || settings.is_endless.is_some() {
+                self.prepare(exchange, request);
+            }
+        }))
     }
 
     #[cold]
-    fn share_drain(&self, extensions: &mut Extensions) {
+    fn share_drain(&self, extensions: &mut http::Extensions) {
         extensions.insert(self.layer.gate.drain());
     }
 
-    #[inline]
-    fn begin<B>(&self, request: &Request<B>, then: impl FnOnce(&mut Exchange)) -> Pooled {
-        let (settings, state) = (&self.layer.settings, self.layer.gate.state());
-        Pooled::new(|exchange| {
-            exchange.info.set(request, settings.is_in_server);
-            exchange.is_endless = settings.is_endless;
-            if state.status().is_stopping() {
-                exchange.info.tells_envoy =
-                    state.is_leaving() && answer::is_from_envoy(request.headers());
-            }
-            then(exchange);
-        })
-    }
-
-    /// The layer's own answer to a probe, or `None` if that is left to the inner service.
-    fn answer_probe(&self, method: &Method, path: &str) -> Option<Response<Bytes>> {
-        let settings = &self.layer.settings;
-        if settings.forwarded == Forwarded::Both || !self.is_probe(method, path) {
-            return None;
-        }
-        let is_readiness = path == settings.readiness;
-        let health = if is_readiness { self.layer.gate.state().readiness() } else { Ok(()) };
-        if is_readiness && health.is_ok() && settings.forwarded == Forwarded::ReadinessWhileReady {
-            return None;
-        }
-        let shown = |reason: crate::NotReady| {
-            if settings.shows_reasons { reason.to_string() } else { "see the log".to_owned() }
-        };
-        Some(probes::answer(method, health.map_err(shown)).map(|body| body.0))
-    }
-
     #[cold]
-    fn call_exempt<B>(&mut self, request: Request<B>) -> ResponseFuture<S, B>
+    fn as_probe<B>(&self, request: &Request<B>) -> Option<Detour> {
+        let (settings, path) = (&self.layer.settings, request.uri().path());
+        if grpc::is_health_call(request) {
+            return Some(Detour::Exempt);
+        }
+        if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method()) {
+            return None;
+        }
+        if path == settings.readiness || path == settings.liveness {
+            let which = if path == settings.readiness { Which::Readiness } else { Which::Liveness };
+            return Some(if settings.forwards_probes {
+                Detour::Exempt
+            } else {
+                Detour::Probe(which)
+            });
+        }
+        let fails = settings.fails_usual_paths
+            && self.layer.gate.state().is_leaving()
+            && probes::is_usual_check(request);
+        fails.then_some(Detour::Probe(Which::Readiness))
+    }
+
+    /// Notes what the response will need to know of the request, in the rare cases that it does.
+    #[cold]
+    fn prepare<B>(&self, exchange: &mut Exchange, request: &Request<B>) {
+        exchange.info.tells_envoy =
+            self.layer.gate.state().is_leaving() && answer::is_from_envoy(request.headers());
+        // A health watch never ends by itself, whoever implements it.
+        let is_watch = request.uri().path().strip_prefix(grpc::HEALTH_SERVICE) == Some("Watch");
+        let always: IsEndless = |_, _, _| true;
+        let is_endless = if is_watch { Some(always) } else { self.layer.settings.is_endless };
+        if let Some(test) = is_endless {
+            exchange.extras().marking =
+                Some((test, request.method().clone(), request.uri().clone()));
+        }
+    }
+
+    /// Answers a request that was not admitted. The inner service need not be ready.
+    #[cold]
+    pub(crate) fn divert<B: 'static>(
+        &mut self,
+        detour: Detour,
+        request: Request<B>,
+        owed: Option<Owed>,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>> + Clone,
+        R: Refuse<B>,
+    {
+        let state = self.layer.gate.state().clone();
+        let mut pooled = Pooled::new(|exchange| {
+            exchange.begin(&request);
+            self.prepare(exchange, &request);
+        });
+        let exchange = pooled.get_mut().expect("it is new");
+        let answer = match detour {
+            Detour::Probe(which) => self.probe(which, request),
+            Detour::Exempt => Answer::Called(Box::pin(Oneshot::new(self.take_inner(), request))),
+            Detour::Refused => self.refuse(request, exchange),
+        };
+        if let Answer::Called(_) | Answer::Asked(_) = answer {
+            exchange.extras().notice = Some(Notice::Exempt);
+            exchange.extras().exempt = Some(ExemptGuard::new(&state));
+        }
+        if let Some(owed) = owed {
+            exchange.owe_unadmitted(owed);
+        }
+        ResponseFuture::other(pooled, answer, &state)
+    }
+
+    /// Takes the inner service and leaves a clone, because the one that was polled may have a place
+    /// in a queue.
+    pub(crate) fn take_inner(&mut self) -> S
+    where
+        S: Clone,
+    {
+        let unpolled = self.inner.clone();
+        replace(&mut self.inner, unpolled)
+    }
+
+    pub(crate) fn state(&self) -> &Arc<State> {
+        self.layer.gate.state()
+    }
+
+    fn probe<B: 'static>(&mut self, which: Which, request: Request<B>) -> Answer<S, B>
     where
         S: Service<Request<B>> + Clone,
     {
-        let (state, path) = (self.layer.gate.state().clone(), request.uri().path());
-        if let Some(response) = self.answer_probe(request.method(), path) {
-            return ResponseFuture::other(
-                self.begin(&request, |_| ()),
-                Other { answer: Answer::Ready(response), state },
-            );
+        let drain = self.layer.gate.drain();
+        if which == Which::Readiness
+            && let Err(cause) = drain.readiness()
+        {
+            return Answer::Ready(probes::respond(Err(cause.kind())));
         }
-        let exchange = self.begin(&request, |exchange| {
-            // A health watch never ends by itself, whoever implements it.
-            if path.strip_prefix(HEALTH_SERVICE) == Some("Watch") {
-                exchange.is_endless = Some(|_| true);
-            }
-            let extras = exchange.extras();
-            (extras.notice, extras.exempt) = (Some(Notice::Exempt), Some(ExemptGuard::new(&state)));
-        });
-        let answer = if state.status().reached(Phase::Draining) {
-            let unpolled = self.inner.clone();
-            let service = std::mem::replace(&mut self.inner, unpolled);
-            Answer::Unready(Box::pin(Oneshot::new(service, request)))
-        } else {
-            Answer::Called(Box::pin(self.inner.call(request)))
-        };
-        ResponseFuture::other(exchange, Other { answer, state })
+        // In a stop the app's resources may be closed, and a failing liveness probe would get it killed.
+        if drain.state().status().is_stopping() || self.routes.lacks(which) {
+            return Answer::Ready(probes::respond(Ok::<_, &str>(())));
+        }
+        Answer::Asked(Question::new(self.routes, which, self.take_inner(), request, drain.state()))
     }
 
-    #[cold]
-    fn refuse<B>(&self, request: Request<B>) -> ResponseFuture<S, B>
+    fn refuse<B>(&self, request: Request<B>, exchange: &mut Exchange) -> Answer<S, B>
     where
         S: Service<Request<B>>,
         R: Refuse<B>,
     {
-        let gate = &self.layer.gate;
-        let mut exchange =
-            self.begin(&request, |exchange| exchange.extras().notice = Some(Notice::Refused));
+        exchange.extras().notice = Some(Notice::Refused);
         let (method, uri) = (request.method().clone(), request.uri().clone());
-        let answer = match self.layer.refusal.refuse(request) {
+        match self.layer.refusal.refuse(request) {
             Refusal::Answer(mut response) => {
-                let _ = response.headers_mut().try_insert(REFUSED, HeaderValue::from_static("1"));
+                exchange.extras().marking = None;
+                answer::mark_refused(response.headers_mut());
                 Answer::Ready(response)
             }
             Refusal::Route(future) => {
-                if let Some(exchange) = exchange.get_mut() {
-                    exchange.request.begin(gate.route(), &method, uri.path());
-                }
-                Answer::Routed(future)
+                exchange.request.begin(self.layer.gate.route(), &method, uri.path());
+                Answer::Foreign(future)
             }
-        };
-        ResponseFuture::other(exchange, Other { answer, state: gate.state().clone() })
+        }
     }
 }
 
@@ -185,17 +247,17 @@ impl<S: fmt::Debug, R, E> fmt::Debug for DrainService<S, R, E> {
         f.debug_struct("DrainService")
             .field("inner", &self.inner)
             .field("layer", &self.layer)
-            .finish()
+            .finish_non_exhaustive()
     }
 }
 
 pin_project! {
-    /// The future of [`DrainService`](super::DrainService).
+    /// The future of [`DrainService`].
     #[must_use = "futures do nothing unless awaited"]
     pub struct ResponseFuture<S: Service<Request<B>>, B> {
         // Fields drop in order: the handler is gone before it stops counting.
         #[pin]
-        call: Call<S::Future, Box<Other<S, B>>>,
+        call: Call<S::Future, Box<(Answer<S, B>, Arc<State>)>>,
         exchange: Pooled,
     }
 }
@@ -204,34 +266,35 @@ pin_project! {
     #[project = CallProjection]
     enum Call<F, O> {
         Admitted { #[pin] future: F },
+        // It is boxed, so that ordinary requests do not pay for its size.
         Other { other: O },
-        Done,
+        Cut,
     }
 }
 
-/// Any request that was not admitted. It is boxed, so that the others do not pay for its size.
-pub(super) struct Other<S: Service<Request<B>>, B> {
-    pub(super) answer: Answer<S, B>,
-    pub(super) state: Arc<State>,
-}
-
-pub(super) enum Answer<S: Service<Request<B>>, B> {
-    Called(Pin<Box<S::Future>>),
-    /// `poll_ready` may not have asked the inner service.
-    Unready(Pin<Box<Oneshot<S, Request<B>>>>),
-    Routed(Routed),
+/// Where a response comes from, if not from a plain call of the inner service.
+pub(crate) enum Answer<S: Service<Request<B>>, B> {
+    /// The inner service, once it is ready.
+    Called(Pin<Box<Oneshot<S, Request<B>>>>),
+    /// The inner service, if the probe turns out to be its own.
+    Asked(Question<S, B>),
+    /// A service with another type of body.
+    Foreign(Routed),
     Ready(Response<Bytes>),
 }
+
+const FINISHED: &str = "a ResponseFuture was polled after it had finished";
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     /// The inner future is made where it will lie, because it can be large.
     #[inline(always)]
-    pub(super) fn admitted(exchange: Pooled, inner: &mut S, request: Request<B>) -> Self {
+    pub(crate) fn admitted(exchange: Pooled, inner: &mut S, request: Request<B>) -> Self {
         Self { call: Call::Admitted { future: inner.call(request) }, exchange }
     }
 
-    pub(super) fn other(exchange: Pooled, other: Other<S, B>) -> Self {
-        Self { call: Call::Other { other: Box::new(other) }, exchange }
+    #[cold]
+    pub(crate) fn other(exchange: Pooled, answer: Answer<S, B>, state: &Arc<State>) -> Self {
+        Self { call: Call::Other { other: Box::new((answer, state.clone())) }, exchange }
     }
 }
 
@@ -252,11 +315,7 @@ where
         };
         match future.poll(cx) {
             Poll::Ready(Ok(response)) => {
-                let is_ordinary =
-                    |guard: &Guard| answer::is_ordinary(&response, &exchange.info, guard.status());
-                if exchange.is_endless.is_some()
-                    || !exchange.request.guard().is_some_and(is_ordinary)
-                {
+                if !exchange.is_ordinary_head(&response) {
                     return Poll::Ready(Ok(finish(response, take(this.exchange))));
                 }
                 Poll::Ready(Ok(
@@ -278,14 +337,11 @@ where
 /// Finishes the response to an admitted request, if it is not an ordinary one.
 #[cold]
 fn finish<B>(response: Response<B>, mut pooled: Pooled) -> Response<ResponseBody<B>> {
-    let (mut parts, body) = response.into_parts();
-    answer::disown_foreign_refusal(&mut parts);
-    if let Some(exchange) = pooled.get_mut()
-        && let Some(state) = exchange.request.guard().map(|guard| guard.state().clone())
-    {
-        exchange.inspect(&mut parts, &state);
-    }
-    Response::from_parts(parts, ResponseBody::new(Some(body), pooled))
+    let (mut head, body) = response.into_parts();
+    let exchange = pooled.get_mut().expect(FINISHED);
+    let state = exchange.request.guard().expect(FINISHED).state().clone();
+    exchange.inspect(&mut head, &state);
+    Response::from_parts(head, ResponseBody::new(Some(body), pooled))
 }
 
 impl<S, B, ResBody> ResponseFuture<S, B>
@@ -298,52 +354,66 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<<Self as Future>::Output> {
         let this = self.as_mut().project();
-        let Some(exchange) = this.exchange.get_mut() else { return Poll::Pending };
-        if let Some(guard) = exchange.request.guard().filter(|guard| guard.is_cut()) {
-            let state = guard.state().clone();
-            return self.cut(&state).map(Ok);
-        }
-        let CallProjection::Other { other } = this.call.project() else { return Poll::Pending };
-        let own = |response: Response<ResBody>| response.map(|body| (Some(body), Source::Inner));
-        let foreign =
-            |response: Response<BoxBody>| response.map(|body| (None, Source::Other(body)));
-        let polled = match &mut other.answer {
-            Answer::Called(future) => future.as_mut().poll(cx)?.map(own),
-            Answer::Unready(future) => future.as_mut().poll(cx)?.map(own),
-            Answer::Routed(future) => future.as_mut().poll(cx).map(foreign),
-            Answer::Ready(response) => {
-                answer::strip_body_for_head(response, &exchange.info);
-                Poll::Ready(foreign(take(response).map(BoxBody::text)))
-            }
+        let exchange = this.exchange.get_mut().expect(FINISHED);
+        let (CallProjection::Other { other }, false) =
+            (this.call.project(), exchange.request.is_cut())
+        else {
+            return Poll::Ready(Ok(self.cut()));
         };
-        let Poll::Ready(response) = polled else {
-            if exchange.extras().exempt.as_mut().is_some_and(|exempt| exempt.is_evicted(cx)) {
-                let state = other.state.clone();
-                return self.cut(&state).map(Ok);
+        let (answer, state) = &mut **other;
+        let Poll::Ready(response) = answer.poll(cx, exchange)? else {
+            if exchange.extras().exempt.as_mut().is_some_and(|it| it.poll_evicted(cx).is_ready()) {
+                return Poll::Ready(Ok(self.cut()));
             }
-            exchange.extras().notice.clone().inspect(|notice| exchange.post(notice));
+            if let Some(notice) = exchange.extras().notice.clone() {
+                exchange.post(&notice);
+            }
             exchange.request.wait(cx);
             return Poll::Pending;
         };
-        let (mut parts, (inner, source)) = response.into_parts();
-        if exchange.extras().exempt.is_some() {
-            answer::disown_foreign_refusal(&mut parts);
-        }
-        if !exchange.info.is_head() {
-            exchange.extras().source = source;
-        }
-        exchange.inspect(&mut parts, &other.state);
-        Poll::Ready(Ok(Response::from_parts(parts, ResponseBody::new(inner, take(this.exchange)))))
+        let (mut head, inner) = response.into_parts();
+        exchange.inspect(&mut head, state);
+        Poll::Ready(Ok(Response::from_parts(head, ResponseBody::new(inner, take(this.exchange)))))
     }
 
-    fn cut(self: Pin<&mut Self>, state: &State) -> Poll<Response<ResponseBody<ResBody>>> {
+    fn cut(self: Pin<&mut Self>) -> Response<ResponseBody<ResBody>> {
         let mut this = self.project();
-        this.call.set(Call::Done);
-        let Some(parts) = this.exchange.get_mut().map(|exchange| exchange.cut_request(state))
-        else {
-            return Poll::Pending;
+        this.call.set(Call::Cut);
+        let head = this.exchange.get_mut().expect(FINISHED).cut_request();
+        Response::from_parts(head, ResponseBody::new(None, take(this.exchange)))
+    }
+}
+
+impl<S, B, ResBody> Answer<S, B>
+where
+    S: Service<Request<B>, Response = Response<ResBody>>,
+{
+    /// A body that is not the inner service's goes into the exchange.
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        exchange: &mut Exchange,
+    ) -> Poll<Result<Response<Option<ResBody>>, S::Error>> {
+        let wants_body = exchange.info.kind != super::request::Kind::Head;
+        let text = |mut response| {
+            answer::strip_body_for_head(&mut response, &exchange.info);
+            response.map(BoxBody::text)
         };
-        Poll::Ready(Response::from_parts(parts, ResponseBody::new(None, take(this.exchange))))
+        let foreign = match self {
+            Self::Called(future) => return future.as_mut().poll(cx).map_ok(|it| it.map(Some)),
+            Self::Asked(question) => match ready!(question.poll(cx)) {
+                Ok(own) => return Poll::Ready(Ok(own.map(|body| wants_body.then_some(body)))),
+                Err(ours) => text(ours),
+            },
+            Self::Foreign(future) => ready!(future.as_mut().poll(cx)),
+            Self::Ready(response) => text(take(response)),
+        };
+        Poll::Ready(Ok(foreign.map(|body| {
+            if wants_body {
+                exchange.extras().source = Source::Other(body);
+            }
+            None
+        })))
     }
 }
 

@@ -1,21 +1,28 @@
+//! The one call, a server's settings, and what awaiting it does.
+
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use hyper_util::rt::TokioTimer;
-use hyper_util::server::conn::auto::Builder;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tower_layer::Layer;
 
-use super::accepted::Accepted;
 use super::address::Bind;
-use super::error::StartError;
-use super::executor::Executor;
+use super::app::App;
+use super::connection::{self, Config};
 use super::handshake::Handshake;
+use super::io::Accepted;
 use super::lifecycle::Limits;
-use super::listen::Endpoint;
+use super::listen::{Endpoint, Serving};
+use super::protocols::Protocols;
+use super::service::Body;
 use crate::drain::describe_panic;
-use crate::http::{DrainLayer, NoExemptions, Unavailable};
+use crate::http::{DrainLayer, Exempt, NoExemptions, Refuse, Unavailable};
+use crate::shutdown::SetupError;
 use crate::socket::timeouts::{HANDSHAKE_TIMEOUT, HEAD_TIMEOUT};
-use crate::{BoxError, Drain};
+use crate::{BoxError, Drain, Shutdown};
 
 /// Longer times are mistakes, and would come near overflowing an `Instant`.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -23,8 +30,7 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// Serves HTTP/1, HTTP/2, WebSockets and gRPC, and loses no request when its drain stops.
 ///
 /// Await it to bind the address and start serving in the background. It puts a [`DrainLayer`]
-/// around the app itself. The app is an axum `Router`, tonic's `Routes`, or any Tower service that
-/// takes hyper's requests.
+/// around the app itself. See [`App`] for what it can serve.
 ///
 /// ```
 /// use tower_drain::{Drain, Server};
@@ -32,7 +38,7 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), tower_drain::BoxError> {
 /// let drain = Drain::new();
-/// let app = axum::Router::<()>::new().route("/", axum::routing::get("hello"));
+/// let app = axum::Router::new().route("/", axum::routing::get("hello"));
 /// Server::new(&drain, "127.0.0.1:0", app).connect_info().await?;
 ///
 /// drain.start();
@@ -42,39 +48,95 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// ```
 #[must_use = "a server does nothing until it is awaited"]
 pub struct Server<S, R = Unavailable, E = NoExemptions> {
-    pub(super) app: S,
-    pub(super) layer: DrainLayer<R, E>,
+    app: S,
+    layer: DrainLayer<R, E>,
     pub(super) settings: Settings,
 }
 
 pub(super) struct Settings {
     pub(super) endpoint: Endpoint,
-    pub(super) hyper: Builder<Executor>,
     pub(super) handshake: Handshake,
-    pub(super) limits: Limits,
+    protocols: Protocols,
+    limits: Limits,
     /// The first setting that made no sense.
-    pub(super) error: Option<StartError>,
+    error: Option<SetupError>,
 }
 
-impl<S> Server<S> {
-    /// A server for `drain`. Under a `Shutdown`, call `Shutdown::serve` instead.
+impl Shutdown {
+    /// Serves `app` on `address`, and stops it without losing a request. This is the whole set-up.
+    ///
+    /// The app is an axum `Router`, tonic's `Routes`, or any Tower service that takes axum's
+    /// requests. Call the [`Server`]'s methods for TLS and other settings, and then await it, which
+    /// binds the address. It accepts connections once [`run`](Self::run) has been called.
+    ///
+    /// If systemd passed in sockets with this `name` or address, or only sockets with no name, the
+    /// server uses them all and binds nothing. A stop then leaves waiting clients to the next
+    /// process, and has no delay unless one was set.
+    ///
+    /// ```no_run
+    /// use tower_drain::{BoxError, Report, Shutdown};
+    ///
+    /// #[tokio::main]
+    /// async fn main() -> Result<Report, BoxError> {
+    ///     let shutdown = Shutdown::from_env()?;
+    ///     let app = axum::Router::new().route("/", axum::routing::get("hello"));
+    ///     shutdown.serve("http", "0.0.0.0:8080", app).await?;
+    ///     Ok(shutdown.run().await)
+    /// }
+    /// ```
+    pub fn serve<S: App>(&self, name: impl fmt::Display, address: impl Bind, app: S) -> Server<S> {
+        let mut server = Server::new(&self.drain(), address, app);
+        server.settings.endpoint.part_of = Some((self.clone(), name.to_string()));
+        server
+    }
+}
+
+impl<S: App> Server<S> {
+    /// A server for `drain`. Under a `Shutdown`, call [`Shutdown::serve`] instead.
     pub fn new(drain: &Drain, address: impl Bind, app: S) -> Self {
-        let mut hyper = Builder::new(Executor);
-        // hyper's timeout for a head also closes idle connections, which races with requests.
-        hyper.http1().timer(TokioTimer::new()).header_read_timeout(None);
-        hyper.http2().timer(TokioTimer::new()).enable_connect_protocol();
-        let handshake = Handshake {
-            on_accept: None,
-            #[cfg(feature = "tls")]
-            tls: None,
-            timeout: HANDSHAKE_TIMEOUT,
-            #[cfg(feature = "axum")]
-            connect_info: false,
+        let settings = Settings {
+            endpoint: Endpoint::new(drain, address.into_target()),
+            handshake: Handshake::default(),
+            protocols: Protocols::new(),
+            limits: Limits { max_age: None, handshake: HANDSHAKE_TIMEOUT, head: HEAD_TIMEOUT },
+            error: None,
         };
-        let limits = Limits { max_age: None, head_timeout: Some(HEAD_TIMEOUT), is_layered: true };
-        let layer = DrainLayer::new(drain);
-        let endpoint = Endpoint::new(drain, address.into_target());
-        Self { app, layer, settings: Settings { endpoint, hyper, handshake, limits, error: None } }
+        Self { app, layer: DrainLayer::new(drain), settings }
+    }
+}
+
+impl<S, R, E> IntoFuture for Server<S, R, E>
+where
+    S: App,
+    R: Refuse<Body> + Clone + Send + 'static,
+    E: Exempt<Body> + Clone + Send + 'static,
+{
+    type Output = Result<Serving, SetupError>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { app, layer, settings } = self;
+        #[cfg(feature = "axum")]
+        let app = {
+            let mut app = app;
+            crate::net::prepare_router(&mut app);
+            app
+        };
+        Box::pin(async move {
+            let Settings { endpoint, mut handshake, protocols, limits, error } = settings;
+            error.map_or(Ok(()), Err)?;
+            let open = endpoint.open().await?;
+            if handshake.connect_info.is_some() && handshake.on_accept.is_none() && !open.is_tcp() {
+                let cause = "a Unix socket's clients have no address";
+                return Err(SetupError::system("give handlers ConnectInfo", cause));
+            }
+            handshake.offer(protocols.names());
+            let config = Arc::new(Config { protocols, handshake, limits });
+            let service = layer.for_drain(open.drain()).layer(app);
+            open.start(Box::new(move |client| {
+                connection::spawn(config.clone(), service.clone(), client)
+            }))
+        })
     }
 }
 
@@ -84,11 +146,10 @@ impl<S, R, E> Server<S, R, E> {
     /// ```
     /// # let (drain, app) = (tower_drain::Drain::new(), axum::Router::<()>::new());
     /// let server = tower_drain::Server::new(&drain, "0.0.0.0:8080", app).layer(|layer| {
-    ///     layer.combine_readiness().exempt(|request: &http::Request<_>| request.uri().path() == "/metrics")
+    ///     layer.exempt(|request: &axum::extract::Request| request.uri().path() == "/metrics")
     /// });
-    /// # drop(server.into_future());
     /// ```
-    pub fn layer<R2, E2>(
+    pub fn layer<R2: Refuse<Body>, E2: Exempt<Body>>(
         self,
         configure: impl FnOnce(DrainLayer<R, E>) -> DrainLayer<R2, E2>,
     ) -> Server<S, R2, E2> {
@@ -101,17 +162,19 @@ impl<S, R, E> Server<S, R, E> {
         self
     }
 
-    /// Runs `step` on each connection before TLS and HTTP, in the connection's own task. It can read
-    /// a PROXY protocol header, say. If it fails, the connection is closed.
-    pub fn on_accept<F, Fut, Error>(mut self, step: F) -> Self
+    /// Runs `step` on each connection before TLS and HTTP, in the connection's own task. It gives
+    /// back the stream, or one that wraps it. So it can read a PROXY protocol header, or shake hands
+    /// with another TLS library. If it fails, the connection is closed.
+    pub fn on_accept<F, Fut, Io, Error>(mut self, step: F) -> Self
     where
         F: Fn(Accepted) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = Result<Accepted, Error>> + Send + 'static,
+        Fut: Future<Output = Result<Io, Error>> + Send + 'static,
+        Io: AsyncRead + AsyncWrite + Send + Unpin + 'static,
         Error: Into<BoxError>,
     {
         self.settings.handshake.on_accept = Some(Box::new(move |accepted| {
             let step = step(accepted);
-            Box::pin(async { step.await.map_err(Into::into) })
+            Box::pin(async { Ok(Box::new(step.await.map_err(Into::into)?) as _) })
         }));
         self
     }
@@ -119,26 +182,45 @@ impl<S, R, E> Server<S, R, E> {
     /// Gives axum's handlers `ConnectInfo<SocketAddr>`. It costs each request an insertion.
     #[cfg(feature = "axum")]
     pub fn connect_info(mut self) -> Self {
-        self.settings.handshake.connect_info = true;
+        self.settings.handshake.connect_info = Some(|address, extensions| {
+            extensions.insert(axum::extract::ConnectInfo(address));
+        });
         self
     }
 
-    /// Limits the time for [`on_accept`](Self::on_accept) and TLS together. The default is 10 s.
+    /// Turns HTTP/2 off, and with it gRPC.
+    pub fn http1_only(mut self) -> Self {
+        self.settings.protocols.serves_http2 = false;
+        self
+    }
+
+    /// Invites clients to open WebSockets over HTTP/2. Browsers then do, and do not fall back, so
+    /// every WebSocket route has to be made with `any`, and axum needs its `http2` feature.
+    ///
+    /// The server cannot close such a WebSocket itself, so its handler has to watch
+    /// [`Drain::dismissed`].
+    pub fn http2_websockets(mut self) -> Self {
+        self.settings.protocols.http2.enable_connect_protocol();
+        self
+    }
+
+    /// Limits the wait for the client in [`on_accept`](Self::on_accept) and TLS, from the server's last
+    /// reply. The default is 10 s.
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.handshake.timeout = timeout;
+        self.settings.limits.handshake = timeout;
         self.check("handshake_timeout", timeout)
     }
 
     /// Limits the time from the first byte of an HTTP/1 head to its last, and the time that a new
     /// connection may stay silent. The default is 30 s.
     pub fn head_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.limits.head_timeout = Some(timeout);
+        self.settings.limits.head = timeout;
         self.check("head_timeout", timeout)
     }
 
     /// Tells each client to reconnect after about this long, give or take a tenth, so that load
     /// spreads to new instances. HTTP/2 gets a GOAWAY, and HTTP/1 gets `Connection: close` on its
-    /// next response. No request is lost. By default connections have no age limit.
+    /// next response. [`Endless`](crate::http::Endless) streams are dismissed. By default connections have no age limit.
     pub fn max_connection_age(mut self, age: Duration) -> Self {
         self.settings.limits.max_age = Some(age);
         self.check("max_connection_age", age)
@@ -152,24 +234,17 @@ impl<S, R, E> Server<S, R, E> {
     ///     builder.http2().max_concurrent_streams(1000);
     /// });
     /// ```
-    pub fn hyper(mut self, configure: impl FnOnce(&mut Builder<Executor>)) -> Self {
-        let builder = &mut self.settings.hyper;
-        // hyper panics on a bad value: on some when they are set, and on others for each connection.
+    pub fn hyper(mut self, configure: impl FnOnce(&mut Protocols)) -> Self {
+        let protocols = &mut self.settings.protocols;
+        // hyper panics on a bad value.
         let tried = catch_unwind(AssertUnwindSafe(|| {
-            configure(builder);
-            let service = hyper::service::service_fn(|_| {
-                std::future::pending::<Result<http::Response<String>, BoxError>>()
-            });
-            let mut http2 = builder.clone();
-            if http2.is_http1_available() && http2.is_http2_available() {
-                http2 = http2.http2_only();
-            }
-            drop(http2.serve_connection(hyper_util::rt::TokioIo::new(tokio::io::empty()), service));
+            configure(protocols);
+            protocols.try_connection();
         }));
         match tried {
             Ok(()) => self,
             Err(panic) => {
-                self.fail(StartError::new("use hyper's settings", describe_panic(&*panic)))
+                self.fail(SetupError::system("use hyper's settings", describe_panic(&*panic)))
             }
         }
     }
@@ -177,13 +252,13 @@ impl<S, R, E> Server<S, R, E> {
     pub(super) fn check(self, name: &str, time: Duration) -> Self {
         if time.is_zero() || time > LONGEST {
             let action = format!("use {time:?} as the {name}");
-            let error = StartError::new(action, "it must be more than zero, and at most a year");
+            let error = SetupError::system(action, "it must be more than zero, and at most a year");
             return self.fail(error);
         }
         self
     }
 
-    pub(super) fn fail(mut self, error: StartError) -> Self {
+    pub(super) fn fail(mut self, error: SetupError) -> Self {
         self.settings.error.get_or_insert(error);
         self
     }

@@ -1,159 +1,178 @@
-//! A connection's task: the handshake, then hyper, then any upgrade, and then the linger.
+//! A connection's task: the handshake, then hyper, then any tunnel, and then the linger.
 
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::Poll;
 
-use http::{Request, Response};
-use http_body::Body;
-use hyper::body::Incoming;
+use bytes::Bytes;
 use hyper_util::rt::TokioIo;
-use hyper_util::server::conn::auto::{Builder, HttpServerConnExec};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::time::sleep;
-use tower_service::Service;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::body::OwedBody;
-use super::debts::{Flag, Upgrade};
-use super::lifecycle::{Lifecycle, Step};
-use super::service::{Owing, Peer, ResponseFuture};
-use super::transport::Transport;
-use crate::drain::Until;
-use crate::net::uncounted::UNCOUNTED;
-use crate::socket::kernel::Io;
+use super::accept::Client;
+use super::app::App;
+use super::handshake::{Handshake, Peer};
+use super::io::{Accepted, Transport, Wire, as_io};
+use super::lifecycle::{Lifecycle, Limits, Protocol, Step};
+use super::protocols::Protocols;
+use super::service::{Body, Service};
+use crate::drain::{State, Status, Until};
+use crate::http::debts::{Debts, Flag};
+use crate::http::{DrainService, Exempt, Refuse};
 use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger};
-use crate::socket::side::starts_a_request;
-use crate::socket::timeouts::{LingerTimeouts, peer_wait};
-use crate::{BoxError, Phase, Wait};
+use crate::socket::side::{HTTP2_PREFACE, starts_a_request};
+use crate::socket::timeouts::LingerTimeouts;
+use crate::{BoxError, Wait};
 
-/// What a handshake ends with. The service is always ready.
-pub(super) struct Prepared<IO, S> {
-    pub(super) io: IO,
-    pub(super) service: S,
-    pub(super) peer: Peer,
+/// Nearly every first request fits in this, and so takes one read.
+const FIRST_READ: usize = 4096;
+
+/// What all the connections of a server share.
+pub(super) struct Config {
+    pub(super) protocols: Protocols,
+    pub(super) handshake: Handshake,
+    pub(super) limits: Limits,
 }
 
-pub(super) async fn run<IO, S, B, E>(
-    lifecycle: &mut Lifecycle,
-    builder: &Builder<E>,
-    handshake: Pin<Box<impl Future<Output = Result<Prepared<IO, S>, BoxError>>>>,
-) where
-    IO: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    S: Service<Request<Incoming>, Response = Response<B>, Error = BoxError, Future: 'static>
-        + Clone,
-    B: Body<Error: Into<BoxError>> + 'static,
-    E: HttpServerConnExec<ResponseFuture<S::Future>, OwedBody<B>>,
+pub(super) fn spawn<S, R, E>(config: Arc<Config>, service: DrainService<S, R, E>, client: Client)
+where
+    S: App,
+    R: Refuse<Body> + Send + 'static,
+    E: Exempt<Body> + Send + 'static,
 {
-    let has_shaken_hands = 'serving: {
-        // The handshake is boxed, so that an open connection does not pay for its size.
-        let prepared = drive(lifecycle, pin!(handshake), None).await;
-        let Some(Prepared { io, service, peer }) = prepared else { break 'serving false };
-        let (debts, is_layered) = (&lifecycle.debts, lifecycle.limits.is_layered);
-        let io = TokioIo::new(Transport::new(io, debts.clone()));
-        let service = Owing { inner: service, debts: debts.clone(), peer, is_layered };
-        let connection = pin!(builder.serve_connection_with_upgrades(io, service));
-        drive(lifecycle, connection, Some(|connection| connection.graceful_shutdown())).await;
-        true
+    let Client { stream, peer, number, slot } = client;
+    let debts = Debts::new(service.state(), config.limits.expiry(number));
+    let mut lifecycle =
+        Lifecycle::new(Arc::new(Wire::new(debts, stream, peer)), config.limits, number);
+    // Each rare part is boxed, so that an idle HTTP/1 connection does not pay for its size.
+    tokio::spawn(async move {
+        if let Some((io, peer)) = Box::pin(greet(&mut lifecycle, &config)).await {
+            let service = Service::new(service, &lifecycle.wire, peer);
+            if lifecycle.protocol == Protocol::Http1 {
+                let http1 = config.protocols.http1.serve_connection(io, service).with_upgrades();
+                let served = drive(&mut lifecycle, pin!(http1), |_| ()).await;
+                // hyper refuses a head that is too large without reading the rest.
+                lifecycle.may_be_sending |=
+                    served.is_some_and(|served| log_error(served).is_none());
+            } else {
+                let mut http2 = Box::pin(config.protocols.http2.serve_connection(io, service));
+                let served = drive(&mut lifecycle, http2.as_mut(), |it| it.graceful_shutdown());
+                served.await.map(log_error);
+            }
+        }
+        Box::pin(finish(&mut lifecycle)).await;
+        drop(slot);
+    });
+}
+
+/// Shakes hands, and reads enough to tell the protocol.
+async fn greet(lifecycle: &mut Lifecycle, config: &Config) -> Option<(TokioIo<Transport>, Peer)> {
+    let (mut io, mut peer) = (Accepted::new(&lifecycle.wire, None), Peer::default());
+    if config.handshake.is_needed() {
+        lifecycle.protocol = Protocol::Handshake;
+        let mut handshake = Box::pin(config.handshake.run(io, &mut peer));
+        io = log_error(drive(lifecycle, handshake.as_mut(), |_| ()).await?)?;
+        lifecycle.protocol = Protocol::Unknown;
+    }
+    config.handshake.describe_peer(&lifecycle.wire, &mut peer);
+
+    let mut first = Vec::new();
+    let read_first = async {
+        first.reserve_exact(FIRST_READ);
+        while first.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(&first) {
+            if io.read_buf(&mut first).await? == 0 {
+                break;
+            }
+        }
+        Ok::<_, std::io::Error>(())
     };
-    Box::pin(finish(lifecycle, has_shaken_hands)).await;
+    log_error(drive(lifecycle, pin!(read_first), |_| ()).await?)?;
+    let is_http2 = config.protocols.serves_http2 && first.starts_with(HTTP2_PREFACE);
+    lifecycle.protocol = if is_http2 { Protocol::Http2 } else { Protocol::Http1 };
+    Some((TokioIo::new(Transport::new(io, Bytes::from(first))), peer))
 }
 
 /// Polls `future` until it ends, or until the lifecycle ends the connection.
-fn drive<'a, F: Future<Output = Result<T, BoxError>>, T>(
+fn drive<'a, F: Future>(
     lifecycle: &'a mut Lifecycle,
     mut future: Pin<&'a mut F>,
-    go_away: Option<fn(Pin<&mut F>)>,
-) -> impl Future<Output = Option<T>> + 'a {
+    go_away: impl Fn(Pin<&mut F>) + 'a,
+) -> impl Future<Output = Option<F::Output>> + 'a {
     poll_fn(move |cx| {
         loop {
             lifecycle.before_poll();
-            if let Poll::Ready(result) = future.as_mut().poll(cx) {
-                return Poll::Ready(
-                    result.inspect_err(|error| log!(debug, %error, "a connection failed")).ok(),
-                );
+            if let Poll::Ready(output) = future.as_mut().poll(cx) {
+                return Poll::Ready(Some(output));
             }
-            match (lifecycle.step(cx), go_away) {
-                (Step::Wait, _) => return Poll::Pending,
-                (Step::GoAway, Some(go_away)) => go_away(future.as_mut()),
-                // Only hyper can read on after the FIN.
-                (_, None) if lifecycle.debts.is(Flag::Closed) => return Poll::Ready(None),
-                (Step::End, _) => return Poll::Ready(None),
-                (Step::PollAgain | Step::GoAway, _) => {}
+            match lifecycle.step(cx) {
+                Step::Wait => return Poll::Pending,
+                Step::PollAgain => {}
+                Step::GoAway => go_away(future.as_mut()),
+                Step::End => return Poll::Ready(None),
             }
         }
     })
 }
 
-async fn finish(lifecycle: &mut Lifecycle, has_shaken_hands: bool) {
-    lifecycle.before_poll();
-    lifecycle.note_output();
-    lifecycle.admitting = None;
-    let debts = lifecycle.debts.clone();
-    let (meter, upgrade) = (&*debts.meter, debts.upgrade.lock().take());
-    let returned = poll_fn(|cx| Poll::Ready(meter.poll_returned(cx))).await;
-    let is_upgraded = returned.is_pending() || upgrade.is_some();
-    let mut io = match returned {
-        Poll::Ready(io) => io,
-        Poll::Pending => outlive_upgrade(lifecycle, upgrade.as_ref()).await,
-    };
-    drop(upgrade);
-    lifecycle.uncounted.release();
+fn log_error<T>(result: Result<T, impl Into<BoxError>>) -> Option<T> {
+    result.map_err(Into::into).inspect_err(|error| log!(debug, %error, "a connection failed")).ok()
+}
 
-    let (status, is_broken) = (meter.state().status(), debts.is(Flag::Broken));
-    let (is_http2, owed) = (debts.is(Flag::Http2), lifecycle.output.owed);
-    let timeouts = match () {
-        () if !(status.is_stopping() || debts.is(Flag::Retiring) || debts.is(Flag::Refused)) => {
-            LingerTimeouts::NONE
-        }
-        () if is_upgraded || !has_shaken_hands => LingerTimeouts::AFTER_IDLING,
-        () if is_http2 && owed >= BULK => LingerTimeouts::AFTER_BULK,
-        () if debts.is(Flag::Closed) => LingerTimeouts::NONE,
-        () if is_http2 => LingerTimeouts::AFTER_IDLING,
-        () => LingerTimeouts::AFTER_RESPONSE,
+async fn finish(lifecycle: &mut Lifecycle) {
+    let owed = lifecycle.finish();
+    let wire = lifecycle.wire.clone();
+    let (debts, state) = (&wire.debts, wire.debts.state());
+    let upgrade = debts.upgrade.lock().take();
+    let is_upgraded = upgrade.is_some();
+    let tunnel = wire.tunnel.lock().upgrade();
+    if let (Some(upgrade), Some(tunnel)) = (upgrade, tunnel) {
+        tunnel.outlive(&wire, *upgrade).await;
+    }
+    let Some(mut stream) = wire.take_stream() else { return };
+    let io = as_io(&mut stream);
+
+    let is_broken = debts.is(Flag::Broken);
+    let is_retired = debts.is(Flag::Retiring);
+    let is_bulk = lifecycle.protocol == Protocol::Http2 && owed >= BULK;
+    if is_bulk && is_retired && !is_broken && state.status().is_in_service() {
+        outwait_reader(io, state).await;
+    }
+    let is_stopping = state.status().is_stopping();
+    let timeouts = match lifecycle.protocol {
+        _ if !(is_stopping || is_retired || lifecycle.may_be_sending) => LingerTimeouts::NONE,
+        Protocol::Handshake | Protocol::Unknown => LingerTimeouts::AFTER_IDLING,
+        Protocol::Http2 if is_bulk => LingerTimeouts::AFTER_BULK,
+        _ if wire.is_closed() => LingerTimeouts::NONE,
+        Protocol::Http1 if !is_upgraded => LingerTimeouts::AFTER_RESPONSE,
+        Protocol::Http1 | Protocol::Http2 => LingerTimeouts::AFTER_IDLING,
     };
-    let close = Close::new(is_broken, is_upgraded && status.is_stopping());
-    let is_request: Option<IsRequest> = match (has_shaken_hands, debts.is(Flag::Closed)) {
+    let is_request: Option<IsRequest> = match lifecycle.protocol {
         // A TLS client sends its request right behind the end of its handshake.
-        (false, true) if meter.written() > 0 => Some(|_| true),
-        (true, false) if !(is_http2 || is_upgraded) => Some(starts_a_request),
+        Protocol::Handshake if wire.is_closed() && wire.written() > 0 => Some(|_| true),
+        Protocol::Unknown if wire.is_closed() && wire.written() > 0 => {
+            Some(|input| input.len() > TLS_ALERT)
+        }
+        Protocol::Unknown => Some(starts_a_request),
+        Protocol::Http1 if !wire.is_closed() && !is_upgraded => Some(starts_a_request),
         _ => None,
     };
     // While serving, a connection lingers only for output that a signal could still catch unsent.
-    if status.is_stopping() || is_broken || !timeouts.limit.is_zero() || owed > INITIAL_WINDOW {
-        Linger { written: meter.written(), owed, close, timeouts, is_request }
-            .run(&mut *io, meter.state())
-            .await;
+    if is_stopping || is_broken || !timeouts.limit.is_zero() || owed > INITIAL_WINDOW {
+        let close = Close::new(is_broken, is_upgraded && is_stopping);
+        Linger { written: wire.written(), owed, close, timeouts, is_request }.run(io, state).await;
     }
 }
 
-/// Waits until whoever has the upgraded connection drops it, and ends it for them when time is up.
-async fn outlive_upgrade(lifecycle: &mut Lifecycle, upgrade: Option<&Upgrade>) -> Box<dyn Io> {
-    let debts = lifecycle.debts.clone();
-    let (meter, state) = (&*debts.meter, debts.meter.state());
-    match upgrade {
-        Some(_) => lifecycle.uncounted.release(),
-        None => lifecycle.uncounted.hold(state),
-    }
-    let ended = async {
-        match upgrade {
-            // It may be the work of a child drain, which is cut alone.
-            Some(Upgrade::Counted(guard)) => Wait::new(guard.state(), Until::CUT).await,
-            Some(Upgrade::Exempt) => {
-                Wait::new(state, Until::Phase(Phase::Drained)).await;
-                sleep(peer_wait(&state.schedule())).await;
-            }
-            None => pending().await,
-        }
-    };
+/// A record that closes a TLS session is no longer than this, and one with a request is.
+const TLS_ALERT: usize = 31;
+
+/// An HTTP/2 client may pause for any time with a response in its buffers, and then sends window
+/// updates, which a closed socket would answer with a reset. While serving there is no hurry.
+async fn outwait_reader(io: &mut dyn crate::socket::kernel::Io, state: &Arc<State>) {
+    let _ = io.shutdown().await;
+    let mut sink = tokio::io::sink();
     tokio::select! {
-        io = poll_fn(|cx| meter.poll_returned(cx)) => return io,
-        () = ended => {}
-        () = Wait::new(state, Until::CUT) => {
-            if upgrade.is_none() {
-                state.record_suspected(&UNCOUNTED);
-            }
-        }
+        _ = tokio::io::copy(io, &mut sink) => {}
+        () = Wait::new(state, Until::Status(Status::is_stopping)) => {}
     }
-    meter.abort();
-    poll_fn(|cx| meter.poll_returned(cx)).await
 }

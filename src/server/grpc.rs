@@ -1,36 +1,97 @@
 //! What tonic's own server does for a call, beyond serving HTTP.
 
+use std::any::TypeId;
+use std::convert::Infallible;
 use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use http::{Extensions, HeaderValue, Request, Response};
-use tokio::time::{Sleep, sleep};
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response};
+use tokio::time::timeout;
 use tonic::Status;
+use tonic::transport::server::{Connected, TcpConnectInfo};
 
+use super::accept::Stream;
+use super::handshake::Peer;
+use super::io::{Accepted, Wire};
 use crate::BoxError;
-use crate::http::Grpc;
+use crate::drain::describe_error;
+use crate::http::{BoxBody, Grpc};
 
-/// A gRPC call, and its deadline if it has one.
-pub(super) struct Call(Option<Pin<Box<Sleep>>>);
+pub(super) struct Call {
+    timeout: Option<Duration>,
+}
 
 impl Call {
-    /// If this POST is a gRPC call, gives it what tonic's handlers know of their `peer`.
-    pub(super) fn begin<B>(request: &mut Request<B>, peer: &Extensions) -> Option<Self> {
+    /// If the request is a gRPC call, gives it what tonic's handlers know of their peer.
+    #[inline]
+    pub(super) fn begin<B>(request: &mut Request<B>, wire: &Wire, peer: &mut Peer) -> Option<Self> {
+        if request.method() != Method::POST {
+            return None;
+        }
         Grpc::of(request.headers())?;
-        request.extensions_mut().extend(peer.clone());
-        let timeout = request.headers().get("grpc-timeout").and_then(parse_timeout);
-        Some(Self(timeout.map(|timeout| Box::pin(sleep(timeout)))))
+        // This takes a system call, so it waits for the first call.
+        if peer.for_grpc.get::<TcpConnectInfo>().is_none() {
+            describe_socket(wire, &mut peer.for_grpc);
+        }
+        request.extensions_mut().extend(peer.for_grpc.clone());
+        Some(Self { timeout: request.headers().get("grpc-timeout").and_then(parse_timeout) })
     }
 
-    pub(super) fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<Response<()>> {
-        let expired = self.0.as_mut().map_or(Poll::Pending, |timer| timer.as_mut().poll(cx));
-        expired.map(|()| Status::cancelled("Timeout expired").into_http())
+    /// Whether the call has a deadline, or its app can fail. tonic's own `Routes` cannot.
+    pub(super) fn needs_watching<Error: 'static>(&self) -> bool {
+        self.timeout.is_some() || TypeId::of::<Error>() != TypeId::of::<Infallible>()
     }
 
-    /// An error from a layer becomes the status that it stands for, if there is one.
-    pub(super) fn recover(error: BoxError) -> Result<Response<()>, BoxError> {
-        Status::try_from_error(error).map(Status::into_http)
+    /// Gives the call a status if its deadline passes, or if a layer fails it with an error.
+    pub(super) fn watch<B, E>(
+        self,
+        call: impl Future<Output = Result<Response<B>, E>> + Send + 'static,
+    ) -> Pin<Box<dyn Future<Output = Response<BoxBody>> + Send>>
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        Box::pin(async move {
+            let status = match timeout(self.timeout.unwrap_or(Duration::MAX), call).await {
+                Ok(Ok(response)) => return response.map(BoxBody::new),
+                Ok(Err(error)) => Status::try_from_error(error.into()).unwrap_or_else(|error| {
+                    log!(debug, "a call failed: {}", describe_error(&*error));
+                    Status::internal("the service failed")
+                }),
+                Err(_) => Status::cancelled("Timeout expired"),
+            };
+            status.into_http::<Bytes>().map(BoxBody::text)
+        })
+    }
+}
+
+#[cold]
+fn describe_socket(wire: &Wire, extensions: &mut http::Extensions) {
+    extensions.insert(tcp_info(wire));
+    #[cfg(unix)]
+    wire.with_stream(|stream| {
+        if let Stream::Unix(stream) = stream {
+            extensions.insert(stream.connect_info());
+        }
+    });
+}
+
+fn tcp_info(wire: &Wire) -> TcpConnectInfo {
+    let local = wire.with_stream(|stream| match stream {
+        Stream::Tcp(stream) => stream.local_addr().ok(),
+        #[cfg(unix)]
+        Stream::Unix(_) => None,
+    });
+    let local_addr = local.flatten().map(|local| (local.ip().to_canonical(), local.port()).into());
+    TcpConnectInfo { local_addr, remote_addr: *wire.peer.lock() }
+}
+
+impl Connected for Accepted {
+    type ConnectInfo = TcpConnectInfo;
+
+    fn connect_info(&self) -> TcpConnectInfo {
+        tcp_info(&self.wire)
     }
 }
 

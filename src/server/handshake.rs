@@ -1,94 +1,77 @@
 //! All that comes between accepting a connection and speaking HTTP on it.
 
-use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::time::timeout;
-#[cfg(feature = "tonic")]
-use tonic::transport::server::Connected;
+use http::Extensions;
 
-use super::accept::Stream;
-use super::accepted::Accepted;
-use super::service::Peer;
+use super::io::{Accepted, Wire};
 use crate::BoxError;
 use crate::socket::kernel::Io;
 
 pub(super) type OnAccept = Box<
-    dyn Fn(Accepted) -> Pin<Box<dyn Future<Output = Result<Accepted, BoxError>> + Send>>
+    dyn Fn(Accepted) -> Pin<Box<dyn Future<Output = Result<Box<dyn Io>, BoxError>> + Send>>
         + Send
         + Sync,
 >;
 
+#[derive(Default)]
 pub(super) struct Handshake {
     pub(super) on_accept: Option<OnAccept>,
     #[cfg(feature = "tls")]
-    pub(super) tls: Option<Arc<tokio_rustls::rustls::ServerConfig>>,
-    pub(super) timeout: Duration,
-    #[cfg(feature = "axum")]
-    pub(super) connect_info: bool,
+    pub(super) tls: Option<std::sync::Arc<tokio_rustls::rustls::ServerConfig>>,
+    /// Adds what every request is to know of its client's address.
+    pub(super) connect_info: Option<fn(std::net::SocketAddr, &mut Extensions)>,
 }
 
 impl Handshake {
-    pub(super) fn run(
-        self: Arc<Self>,
-        meter: Arc<super::meter::Meter>,
-        stream: Stream,
-        address: Option<SocketAddr>,
-    ) -> impl Future<Output = Result<(Box<dyn Io>, Peer), BoxError>> + Send + use<> {
-        let peer = Peer::default();
-        let (io, local, peer): (Box<dyn Io>, _, _) = match stream {
-            Stream::Tcp(stream) => {
-                let local = stream.local_addr().ok();
-                (Box::new(stream), local, peer)
-            }
-            #[cfg(unix)]
-            Stream::Unix(stream) => {
-                #[cfg(feature = "tonic")]
-                let peer = peer.tell_grpc(stream.connect_info());
-                (Box::new(stream), None, peer)
-            }
-        };
-        let io = Box::new(super::meter::Metered::new(meter, io));
-        let accepted = Accepted { io, peer: address, local };
-        async move { timeout(self.timeout, self.shake_hands(accepted, peer)).await? }
+    pub(super) fn is_needed(&self) -> bool {
+        #[cfg(feature = "tls")]
+        if self.tls.is_some() {
+            return true;
+        }
+        self.on_accept.is_some()
     }
 
-    async fn shake_hands(
-        &self,
-        mut accepted: Accepted,
-        peer: Peer,
-    ) -> Result<(Box<dyn Io>, Peer), BoxError> {
-        if let Some(on_accept) = &self.on_accept {
-            accepted = on_accept(accepted).await?;
-        }
-        #[cfg(feature = "axum")]
-        let peer = accepted.peer.filter(|_| self.connect_info).into_iter().fold(
-            peer,
-            |mut peer, address| {
-                peer.for_all.insert(axum::extract::ConnectInfo(address));
-                peer
-            },
-        );
-        #[cfg(feature = "tonic")]
-        let peer = peer.tell_grpc(accepted.connect_info());
+    /// A configuration that lists no protocols gets those that the server speaks.
+    pub(super) fn offer(&mut self, protocols: &[&str]) {
         #[cfg(feature = "tls")]
-        if let Some(tls) = &self.tls {
-            let stream =
-                Box::pin(tokio_rustls::TlsAcceptor::from(tls.clone()).accept(accepted)).await?;
-            #[cfg(feature = "tonic")]
-            let peer = peer.tell_grpc(stream.connect_info());
-            return Ok((Box::new(stream), peer));
+        if let Some(config) = self.tls.as_mut().filter(|config| config.alpn_protocols.is_empty()) {
+            let names = protocols.iter().map(|name| name.as_bytes().to_vec());
+            std::sync::Arc::make_mut(config).alpn_protocols = names.collect();
         }
-        Ok((accepted.io, peer))
+        let _ = protocols;
+    }
+
+    pub(super) async fn run(
+        &self,
+        mut io: Accepted,
+        peer: &mut Peer,
+    ) -> Result<Accepted, BoxError> {
+        let wire = io.wire.clone();
+        if let Some(on_accept) = &self.on_accept {
+            io = Accepted::new(&wire, Some(on_accept(io).await?));
+        }
+        #[cfg(feature = "tls")]
+        if let Some(config) = &self.tls {
+            let stream = tokio_rustls::TlsAcceptor::from(config.clone()).accept(io).await?;
+            #[cfg(feature = "tonic")]
+            peer.for_grpc.insert(tonic::transport::server::Connected::connect_info(&stream));
+            io = Accepted::new(&wire, Some(Box::new(stream)));
+        }
+        let _ = peer;
+        Ok(io)
+    }
+
+    pub(super) fn describe_peer(&self, wire: &Wire, peer: &mut Peer) {
+        if let (Some(insert), Some(address)) = (self.connect_info, *wire.peer.lock()) {
+            insert(address, &mut peer.for_all);
+        }
     }
 }
 
-#[cfg(feature = "tonic")]
-impl Peer {
-    fn tell_grpc(mut self, info: impl Clone + Send + Sync + 'static) -> Self {
-        self.for_grpc.get_or_insert_default().insert(info);
-        self
-    }
+/// What a connection's requests are told of their client.
+#[derive(Default)]
+pub(super) struct Peer {
+    pub(super) for_all: Extensions,
+    pub(super) for_grpc: Extensions,
 }

@@ -1,7 +1,25 @@
-//! Decides when a connection is told to go, when it has admitted all it will, and when it closes.
+//! Decides when a connection is told to go, when it has admitted all that it will, and when it closes.
 //!
-//! The connection's task calls [`Lifecycle::step`] after each poll of hyper. A deadline never closes
-//! a connection by itself. It only leads to a peek at the socket, and that decides.
+//! The connection's task calls [`Lifecycle::step`] after each poll of hyper. Three things move, each
+//! one way, and all are driven by the connection's [`Activity`] and the drain's status:
+//!
+//! ```text
+//! Stage       Open ◀──▶ Waiting ──▶ Closed ──▶ the end         any ──▶ Cut ──▶ the end
+//!               the client's  the time is up,  the client has     the drain   its last writes
+//!               move, with a  and the socket   closed, or has     is cut      have had their
+//!               time limit    is empty: FIN    had its time                   time
+//!
+//! Retirement  Unplanned ──▶ Planned ──▶ Queued ──▶ Told
+//!               an age limit, a stop   the moment,  hyper has written the GOAWAY. HTTP/1 says
+//!               or maintenance         or Closing   `Connection: close` from now on
+//!
+//! Admission   Open ──▶ CatchingUp ──▶ Over
+//!               the client has had     what had arrived by then has been read. HTTP/1 is over
+//!               time to hear a GOAWAY  as soon as it has a request, or is closed
+//! ```
+//!
+//! A deadline never closes a connection by itself, because the process may not have run while it
+//! passed. It only leads to a peek at the socket, and that decides.
 
 use std::sync::Arc;
 use std::task::Context;
@@ -9,11 +27,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::debts::{Debt, Debts, Flag};
-use super::meter::{Meter, Peek};
+use super::io::{Peek, Wire};
 use crate::Phase;
-use crate::drain::{Link, LinkKind, State, Status, Watcher, WorkKind, scatter};
-use crate::net::uncounted::{UNCOUNTED, Uncounted};
+use crate::drain::{Hold, Link, LinkKind, Name, State, Status, Watcher, WorkKind, scatter};
+use crate::http::debts::{Debt, Debts, Flag};
 use crate::socket::alarm::Alarm;
 use crate::socket::linger::UNDELIVERED;
 use crate::socket::timeouts::{
@@ -24,12 +41,22 @@ use crate::socket::timeouts::{
 /// had been queued before it, but answers to PINGs.
 const HTTP2_BUFFERS: u64 = 256 * 1024;
 
-#[derive(Clone, Copy, Default)]
+const UNREAD: Name = (WorkKind::Connection, std::borrow::Cow::Borrowed("request not read"));
+
+#[derive(Clone, Copy)]
 pub(super) struct Limits {
     pub(super) max_age: Option<Duration>,
-    pub(super) head_timeout: Option<Duration>,
-    /// The layer is outermost, so it counts every request.
-    pub(super) is_layered: bool,
+    pub(super) handshake: Duration,
+    pub(super) head: Duration,
+}
+
+/// How far a connection has come in saying what it speaks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Handshake,
+    Unknown,
+    Http1,
+    Http2,
 }
 
 /// What the task does next.
@@ -41,20 +68,33 @@ pub(super) enum Step {
     End,
 }
 
+/// What a connection is doing, as its debts and its input show. The first that is true counts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Activity {
-    /// A handshake or an HTTP/1 head is under way, or nothing has come yet.
-    Greeting,
-    Idle,
+    /// A request is running, its upload is being read, or its response has not been written.
     Owing,
     Endless,
     Exempt,
-    /// The FIN has been sent.
-    Closed,
+    /// A handshake or an HTTP/1 head is under way, or nothing has come yet.
+    Greeting,
+    Idle,
 }
 
-/// A wait for the client. It starts again whenever its `reason` changes.
+enum Stage {
+    Open,
+    Waiting(Waiting),
+    /// The FIN has been sent. hyper reads on until then, to count the requests that crossed it.
+    Closed {
+        until: Instant,
+    },
+    /// The responses that tell of the cut can be written until then.
+    Cut {
+        until: Instant,
+    },
+}
+
 struct Waiting {
+    /// The wait starts again when this changes.
     reason: (Activity, Duration, u64),
     until: Instant,
     /// The input that had arrived when the time ran out.
@@ -62,136 +102,115 @@ struct Waiting {
 }
 
 #[derive(Clone, Copy)]
-enum GoAway {
-    NotSent,
-    /// hyper has been told, but the frame may not have been written yet.
+enum Retirement {
+    Unplanned,
+    Planned(Instant),
     Queued,
-    Sent(Instant),
+    Told(Instant),
 }
 
-enum Peeking {
-    No,
-    Asked,
-    Done(Peek),
+/// The link keeps the drain from `Draining`.
+enum Admission {
+    Open(Link),
+    CatchingUp { _link: Link, through: u64 },
+    Over,
 }
 
 /// How far the output that has to arrive goes.
 #[derive(Default)]
-pub(super) struct Output {
-    pub(super) owed: u64,
+struct Output {
+    owed: u64,
     /// Some of it is still in hyper's buffers. This is where the output stood when that began.
     unflushed: Option<u64>,
-    acknowledged: Option<u64>,
-    was_undelivered: bool,
+    /// The last look at the kernel.
+    peek: Option<Peek>,
 }
 
 pub(super) struct Lifecycle {
-    pub(super) debts: Arc<Debts>,
-    pub(super) limits: Limits,
-    pub(super) output: Output,
-    pub(super) uncounted: Uncounted,
-    /// This holds back `Draining`.
-    pub(super) admitting: Option<Link>,
-    watcher: Watcher,
+    pub(super) wire: Arc<Wire>,
+    debts: Arc<Debts>,
+    pub(super) protocol: Protocol,
+    limits: Limits,
     number: u32,
-    /// Its retirement has been planned, or it was made out of service. The client of such a one has
-    /// probably been moved already, and sent back.
-    has_heard_of_leaving: bool,
-    retire_at: Option<Instant>,
-    goaway: GoAway,
-    /// The requests started and the input read, when the connection last had no debt.
-    last_idle: (usize, u64),
-    waiting: Option<Waiting>,
-    admit_through: Option<u64>,
-    cut_at: Option<Instant>,
-    peeking: Peeking,
+    stage: Stage,
+    retirement: Retirement,
+    admission: Admission,
+    output: Output,
+    /// Nothing is timed or planned, so a poll while serving has nothing to decide.
+    is_quiet: bool,
+    /// The drain was in service at the last step. If it was not when the connection was made, the
+    /// client has probably been sent away once, and the load balancer has sent it back. Sending it
+    /// away again would only make it spin, so it stays until `Closing`.
+    was_in_service: bool,
+    /// hyper is about to discard the rest of an upload that the app has dropped.
+    is_discarding: bool,
+    /// The client may still be sending something that nobody reads.
+    pub(super) may_be_sending: bool,
+    /// An upload can outlive its request's guard, so this keeps the hooks waiting for it.
+    uploads: Option<Hold>,
+    watcher: Watcher,
     alarm: Alarm,
 }
 
+impl Limits {
+    /// It is within a tenth either way, so that connections made together do not retire together.
+    pub(super) fn expiry(&self, number: u32) -> Option<Instant> {
+        self.max_age.map(|age| Instant::now() + age * 9 / 10 + scatter(age / 5, number))
+    }
+}
+
+/// What runs around every poll.
 impl Lifecycle {
-    pub(super) fn new(state: &crate::sync::Arc<State>, limits: Limits, number: u32) -> Self {
-        // Within a tenth either way, so that connections made together do not retire together.
-        let retire_at =
-            limits.max_age.map(|age| Instant::now() + age * 9 / 10 + scatter(age / 5, number));
+    pub(super) fn new(wire: Arc<Wire>, limits: Limits, number: u32) -> Self {
+        let debts = wire.debts.clone();
+        let state = debts.state();
         Self {
-            debts: Arc::new(Debts::new(Arc::new(Meter::new(state)))),
+            protocol: Protocol::Unknown,
             limits,
-            output: Output::default(),
-            uncounted: Uncounted::default(),
-            admitting: Some(Link::new(state, LinkKind::Admitting)),
-            watcher: Watcher::new(state),
             number,
-            has_heard_of_leaving: !state.status().is_in_service(),
-            retire_at,
-            goaway: GoAway::NotSent,
-            last_idle: (0, 0),
-            waiting: None,
-            admit_through: None,
-            cut_at: None,
-            peeking: Peeking::No,
+            stage: Stage::Open,
+            retirement: debts.expires_at.map_or(Retirement::Unplanned, Retirement::Planned),
+            admission: Admission::Open(Link::new(state, LinkKind::Admitting)),
+            output: Output::default(),
+            is_quiet: false,
+            was_in_service: state.status().is_in_service(),
+            is_discarding: false,
+            may_be_sending: false,
+            uploads: None,
+            watcher: Watcher::new(state),
             alarm: Alarm::default(),
+            wire,
+            debts,
         }
     }
 
-    #[inline]
-    fn meter(&self) -> &Meter {
-        &self.debts.meter
-    }
-
-    /// An HTTP/2 response is queued by another task. Only a poll that begins after that writes it.
+    /// Another task may have queued an HTTP/2 response, or dropped an upload. Only a poll that begins
+    /// after that writes the one, or discards the other.
     #[inline]
     pub(super) fn before_poll(&mut self) {
         if self.debts.take(Flag::Queued) {
-            self.output.unflushed = Some(self.meter().written());
+            self.output.unflushed = Some(self.wire.written());
+        }
+        if self.debts.take(Flag::Abandoned) {
+            self.is_discarding = true;
+            self.may_be_sending = true;
+            self.is_quiet = false;
         }
     }
 
     /// A settled debt is only queued. Once a poll ends with no write blocked, it has been written.
     #[inline]
-    pub(super) fn note_output(&mut self) {
-        let (is_http2, written) = (self.debts.is(Flag::Http2), self.meter().written());
+    fn note_output(&mut self) {
+        let written = self.wire.written();
+        let is_http2 = self.protocol == Protocol::Http2;
         if self.debts.take(if is_http2 { Flag::Encoded } else { Flag::Queued }) {
             self.output.unflushed = Some(written);
         }
         if let Some(from) = self.output.unflushed {
             self.output.owed = written;
-            if !self.meter().is_blocked() || (is_http2 && written > from + HTTP2_BUFFERS) {
+            if !self.wire.is_blocked() || (is_http2 && written > from + HTTP2_BUFFERS) {
                 self.output.unflushed = None;
             }
-        }
-    }
-
-    /// Whether an HTTP/1 connection has had no request yet, or has read more since its last one.
-    #[inline]
-    fn is_greeting(&mut self) -> bool {
-        let debts = &*self.debts;
-        let now = (debts.started(), debts.meter.read());
-        if debts.is(Flag::Http2)
-            || [Debt::Request, Debt::Endless, Debt::Exempt].iter().any(|&debt| debts.owes(debt))
-        {
-            return false;
-        }
-        if now.0 != self.last_idle.0 {
-            self.last_idle = now;
-        }
-        now.0 == 0 || now != self.last_idle
-    }
-
-    fn activity(&mut self) -> Activity {
-        let is_greeting = self.is_greeting();
-        let debts = &*self.debts;
-        match () {
-            () if debts.owes(Debt::Request)
-                || debts.owes(Debt::Chunk)
-                || self.output.unflushed.is_some() =>
-            {
-                Activity::Owing
-            }
-            () if debts.is(Flag::Closed) => Activity::Closed,
-            () if debts.owes(Debt::Endless) => Activity::Endless,
-            () if debts.owes(Debt::Exempt) => Activity::Exempt,
-            () if is_greeting => Activity::Greeting,
-            () => Activity::Idle,
         }
     }
 
@@ -199,246 +218,362 @@ impl Lifecycle {
     pub(super) fn step(&mut self, cx: &mut Context<'_>) -> Step {
         self.note_output();
         let status = self.watcher.status(cx);
-        if !self.limits.is_layered && self.debts.owes(Debt::Request) {
-            self.uncounted.hold(self.debts.meter.state());
+        let has_news = (self.protocol == Protocol::Http1 && self.wire.has_heard())
+            || (self.uploads.is_none() && self.debts.owes(Debt::Upload));
+        if self.is_quiet && status.is_in_service() && !has_news {
+            return Step::Wait;
         }
-        let has_deadline = self.retire_at.is_some() || self.waiting.is_some() || self.is_greeting();
-        if status.is_in_service() && !has_deadline && !self.has_heard_of_leaving {
-            Step::Wait
-        } else {
-            self.decide(status, cx)
+        self.decide(status, cx)
+    }
+
+    /// Call this once hyper is done. Returns the offset up to which the output has to arrive.
+    pub(super) fn finish(&mut self) -> u64 {
+        self.before_poll();
+        self.note_output();
+        self.admission = Admission::Over;
+        self.uploads = None;
+        self.alarm = Alarm::default();
+        self.output.owed
+    }
+}
+
+/// Questions.
+impl Lifecycle {
+    fn state(&self) -> &State {
+        self.debts.state()
+    }
+
+    fn activity(&self, status: Status) -> Activity {
+        let debts = &*self.debts;
+        let is_subscribed = debts.owes(Debt::Subscription);
+        if [Debt::Request, Debt::Upload, Debt::Chunk].into_iter().any(|debt| debts.owes(debt))
+            || (is_subscribed && !status.has_last_call())
+            || self.output.unflushed.is_some()
+        {
+            return Activity::Owing;
+        }
+        if is_subscribed || debts.owes(Debt::Endless) {
+            return Activity::Endless;
+        }
+        match self.protocol {
+            // Refusals are exempt too. A client that provokes one after another must not restart
+            // its wait each time.
+            Protocol::Http2 if status.reached(Phase::Drained) => Activity::Idle,
+            _ if debts.owes(Debt::Exempt) => Activity::Exempt,
+            Protocol::Handshake | Protocol::Unknown => Activity::Greeting,
+            Protocol::Http1 if self.wire.has_heard() => Activity::Greeting,
+            Protocol::Http1 if self.wire.written() == 0 => Activity::Greeting,
+            Protocol::Http1 | Protocol::Http2 => Activity::Idle,
         }
     }
 
+    /// How long the client may stay as it is, or `None` if there is no limit.
+    fn time_allowed(&self, status: Status, activity: Activity) -> Option<Duration> {
+        let is_closing = status.reached(Phase::Closing);
+        let peer_wait = || peer_wait(&self.state().schedule());
+        match (activity, self.protocol, self.retirement) {
+            (Activity::Owing, ..) => None,
+            (Activity::Exempt, ..) => status.reached(Phase::Drained).then(peer_wait),
+            (Activity::Idle, Protocol::Http1, _) => {
+                is_closing.then(|| self.state().schedule().idle_wait())
+            }
+            _ if is_closing => Some(peer_wait()),
+            (Activity::Greeting, Protocol::Handshake, _) => Some(self.limits.handshake),
+            (Activity::Greeting, ..) => Some(self.limits.head),
+            // hyper does not poll a stalled stream, so it would never see that it was dismissed.
+            (Activity::Endless, ..) => (status.is_paused() || self.has_expired()).then(peer_wait),
+            // A client that never acknowledges its GOAWAY would keep the connection for ever.
+            (Activity::Idle, _, Retirement::Told(_)) => Some(self.limits.head),
+            (Activity::Idle, ..) => None,
+        }
+    }
+
+    fn has_expired(&self) -> bool {
+        self.debts.expires_at.is_some_and(|at| Instant::now() >= at)
+    }
+
+    /// When a wait that starts now ends.
+    fn deadline(&self, activity: Activity, allowed: Duration) -> Instant {
+        let (state, now) = (self.state(), Instant::now());
+        if activity != Activity::Endless {
+            return now + allowed;
+        }
+        // A stream has to hear that it is dismissed, and has to be gone before the cut.
+        let dismissed_at = match state.last_departure() {
+            _ if state.status().has_last_call() => now,
+            Some(last) => last.max(now),
+            None => now + state.departure_time(),
+        };
+        let left = state.schedule().cut_at.map(|cut| cut.saturating_duration_since(dismissed_at));
+        dismissed_at + left.map_or(allowed, |left| allowed.min(left / 2))
+    }
+}
+
+/// Moves.
+impl Lifecycle {
     #[inline(never)]
     fn decide(&mut self, status: Status, cx: &mut Context<'_>) -> Step {
         if !status.is_in_service() || self.debts.is(Flag::Retiring) {
             self.debts.watch(cx.waker());
         }
-        self.peeking = match self.peeking {
-            Peeking::Asked => Peeking::Done(self.meter().take_peek()),
-            Peeking::No | Peeking::Done(_) => Peeking::No,
-        };
-        let activity = self.activity();
-        // An HTTP/2 response that was queued during the last poll has yet to be written.
-        if self.debts.is(Flag::Queued) {
+        self.follow_uploads(status);
+        let activity = self.activity(status);
+        // What another task has done since the poll began needs one more poll.
+        if self.debts.is(Flag::Queued) || self.debts.is(Flag::Abandoned) {
             return Step::PollAgain;
         }
         let step = if status.is_cut() {
             self.after_cut(activity)
+        } else if let Some(step) = self.retire(status) {
+            step
         } else {
-            self.wind_down(status, activity, cx)
+            if status.reached(Phase::Closing) {
+                self.close_admission(activity);
+            }
+            self.wait_for_client(status, activity)
         };
-        self.alarm.set(cx);
-        // `None` means that a peek is needed, which takes another poll.
-        step.unwrap_or(Step::PollAgain)
+        self.is_quiet = status.is_in_service()
+            && matches!((&self.stage, self.retirement), (Stage::Open, Retirement::Unplanned));
+        self.alarm.arm(cx);
+        step
     }
 
-    fn peek(&mut self) -> Option<Peek> {
-        if let Peeking::Done(peek) = self.peeking {
-            return Some(peek);
+    fn follow_uploads(&mut self, status: Status) {
+        let is_uploading = self.debts.owes(Debt::Upload);
+        if std::mem::take(&mut self.is_discarding) || is_uploading {
+            self.wire.claim_input();
         }
-        self.meter().request_peek();
-        self.peeking = Peeking::Asked;
-        None
+        // It is kept between uploads, because the drain may start before this task next runs.
+        if is_uploading && self.uploads.is_none() {
+            self.uploads = self.state().hold();
+        } else if !is_uploading && status.is_stopping() {
+            self.uploads = None;
+        }
     }
 
-    fn wind_down(
-        &mut self,
-        status: Status,
-        activity: Activity,
-        cx: &mut Context<'_>,
-    ) -> Option<Step> {
-        if self.is_due_to_retire(status) {
-            self.debts.set(Flag::Retiring);
-            match self.goaway {
-                GoAway::NotSent if self.debts.is(Flag::Http2) && activity != Activity::Closed => {
-                    self.goaway = GoAway::Queued;
-                    return Some(Step::GoAway);
+    /// Tells the client to reconnect, once it is time to.
+    fn retire(&mut self, status: Status) -> Option<Step> {
+        self.plan_retirement(status);
+        let now = Instant::now();
+        match self.retirement {
+            Retirement::Told(_) => return None,
+            Retirement::Queued => {
+                self.retirement = Retirement::Told(now);
+                return None;
+            }
+            _ if status.reached(Phase::Closing) => {}
+            Retirement::Planned(at) if now >= at => {}
+            Retirement::Planned(at) => {
+                self.alarm.ring_by(at);
+                return None;
+            }
+            Retirement::Unplanned => return None,
+        }
+        self.debts.set(Flag::Retiring);
+        match self.protocol {
+            // It is told once it has said what it speaks.
+            Protocol::Handshake | Protocol::Unknown => None,
+            Protocol::Http1 => {
+                self.retirement = Retirement::Told(now);
+                None
+            }
+            Protocol::Http2 => {
+                self.retirement = Retirement::Queued;
+                Some(Step::GoAway)
+            }
+        }
+    }
+
+    /// The first quarter of the delay is left for the load balancer to notice, and clients are sent
+    /// away over most of the rest.
+    fn plan_retirement(&mut self, status: Status) {
+        if status.is_in_service() || !self.was_in_service {
+            self.was_in_service = status.is_in_service();
+            return;
+        }
+        let now = Instant::now();
+        let delay = match self.state().schedule().closes_at {
+            Some(at) if status.reached(Phase::LameDuck) => at.saturating_duration_since(now),
+            _ if status.is_paused() => MAINTENANCE_DELAY,
+            // A later stage serves on until its turn.
+            _ => return,
+        };
+        self.was_in_service = false;
+        let moment = now + delay / 4 + scatter(delay * 2 / 3, self.number);
+        self.retirement = match self.retirement {
+            Retirement::Unplanned => Retirement::Planned(moment),
+            Retirement::Planned(at) => Retirement::Planned(at.min(moment)),
+            begun => begun,
+        };
+    }
+
+    /// Ends the admission once every request that the client sent before it heard of the close has
+    /// been admitted.
+    fn close_admission(&mut self, activity: Activity) {
+        self.admission =
+            match (std::mem::replace(&mut self.admission, Admission::Over), self.retirement) {
+                (Admission::Open(link), Retirement::Told(at))
+                    if self.protocol == Protocol::Http2 =>
+                {
+                    let heard_at = at + peer_wait(&self.state().schedule());
+                    if Instant::now() >= heard_at {
+                        Admission::CatchingUp { _link: link, through: self.wire.peek().arrived }
+                    } else {
+                        self.alarm.ring_by(heard_at);
+                        Admission::Open(link)
+                    }
                 }
-                GoAway::Queued => self.goaway = GoAway::Sent(Instant::now()),
-                GoAway::NotSent | GoAway::Sent(_) => {}
-            }
-        }
-        if status.reached(Phase::Closing) {
-            if self.debts.owes(Debt::Request) {
-                self.uncounted.watch(self.debts.meter.state(), cx);
-            } else {
-                self.uncounted.release();
-            }
-            if self.admitting.is_some() && self.has_admitted_all(activity)? {
-                self.admitting = None;
-            }
-        }
-        self.wait_for_client(status, activity)
-    }
-
-    /// Whether the client is to be told to reconnect: by `Connection: close`, or by a GOAWAY.
-    fn is_due_to_retire(&mut self, status: Status) -> bool {
-        self.has_heard_of_leaving &= !status.is_in_service();
-        if !status.is_in_service() && !self.has_heard_of_leaving {
-            // The first quarter of the delay is left for the load balancer to notice, and the GOAWAYs
-            // are spread over most of the rest.
-            let now = Instant::now();
-            let closes_at = self
-                .meter()
-                .state()
-                .schedule()
-                .closes_at
-                .filter(|_| status.reached(Phase::LameDuck));
-            let delay = closes_at.map(|at| at.saturating_duration_since(now));
-            if let Some(delay) = delay.or(status.is_paused().then_some(MAINTENANCE_DELAY)) {
-                let moment = now + delay / 4 + scatter(delay * 2 / 3, self.number);
-                self.retire_at = Some(self.retire_at.map_or(moment, |at| at.min(moment)));
-                self.has_heard_of_leaving = true;
-            }
-        }
-        status.reached(Phase::Closing) || self.retire_at.is_some_and(|at| self.alarm.has_passed(at))
-    }
-
-    /// Whether every request that the client sent before it heard of the close has been admitted.
-    fn has_admitted_all(&mut self, activity: Activity) -> Option<bool> {
-        let has_read_all = match self.goaway {
-            GoAway::Sent(at) => {
-                let heard_at = at + peer_wait(&self.meter().state().schedule());
-                self.alarm.has_passed(heard_at) && {
-                    let arrived = self.admit_through.or_else(|| Some(self.peek()?.arrived))?;
-                    self.meter().read() >= *self.admit_through.insert(arrived)
-                        || self.meter().is_blocked()
+                (Admission::Open(_), _)
+                    if !matches!(activity, Activity::Greeting | Activity::Idle) =>
+                {
+                    Admission::Over
                 }
+                (unchanged, _) => unchanged,
+            };
+        // hyper stops reading from a client that does not read.
+        if let Admission::CatchingUp { through, .. } = self.admission
+            && (self.wire.read() >= through || self.wire.is_blocked())
+        {
+            self.admission = Admission::Over;
+        }
+    }
+
+    fn wait_for_client(&mut self, status: Status, activity: Activity) -> Step {
+        if let Stage::Closed { until } = self.stage {
+            return self.wait_after_fin(until);
+        }
+        let Some(allowed) = self.time_allowed(status, activity) else {
+            self.stage = Stage::Open;
+            return Step::Wait;
+        };
+        // In a handshake the client's time runs from the server's last reply. A stream that has had
+        // the notice gets no more than the time to the cut.
+        let progress = match activity {
+            Activity::Greeting => self.wire.written(),
+            Activity::Endless => status.has_notice_of_cut().into(),
+            _ => self.output.owed,
+        };
+        let reason = (activity, allowed, progress);
+        let until = match &self.stage {
+            Stage::Waiting(waiting) if waiting.reason == reason => waiting.until,
+            _ => return self.start_waiting(reason),
+        };
+        if Instant::now() < until {
+            self.alarm.ring_by(until);
+            return Step::Wait;
+        }
+        let peek = self.wire.peek();
+        if self.note_reading(status, activity, peek) {
+            return self.start_waiting(reason);
+        }
+        self.close(activity, peek)
+    }
+
+    fn start_waiting(&mut self, reason: (Activity, Duration, u64)) -> Step {
+        let until = self.deadline(reason.0, reason.1);
+        self.stage = Stage::Waiting(Waiting { reason, until, arrived: None });
+        self.alarm.ring_by(until);
+        Step::Wait
+    }
+
+    /// Notes how far the client has read. Returns whether it is to get more time, because a response
+    /// is still on its way or the end of a stream is really being read.
+    fn note_reading(&mut self, status: Status, activity: Activity, peek: Peek) -> bool {
+        let is_http2 = self.protocol == Protocol::Http2;
+        let last = self.output.peek.replace(peek);
+        // After the last of a response has been sent, the client gets one more wait to act on it.
+        let is_undelivered =
+            |peek: Peek| activity == Activity::Idle && peek.sent < self.output.owed;
+        if is_undelivered(peek) || last.is_some_and(is_undelivered) {
+            // An HTTP/1 client that is still reading has no other request on the way.
+            if !is_http2 && is_undelivered(peek) && peek.arrived == self.wire.read() {
+                self.admission = Admission::Over;
             }
-            _ => !matches!(activity, Activity::Greeting | Activity::Idle),
-        };
-        Some(has_read_all && !self.debts.owes(Debt::Unpolled))
-    }
-
-    /// How long the client may stay as it is, or `None` if there is no limit.
-    fn time_allowed(&self, status: Status, activity: Activity) -> Option<Duration> {
-        let (is_closing, is_http2) = (status.reached(Phase::Closing), self.debts.is(Flag::Http2));
-        let schedule = || self.meter().state().schedule();
-        match activity {
-            Activity::Owing => None,
-            Activity::Closed => Some(LingerTimeouts::AFTER_IDLING.limit),
-            Activity::Endless if status.has_notice_of_cut() => Some(Duration::ZERO),
-            Activity::Exempt if !status.reached(Phase::Drained) => None,
-            Activity::Idle if is_closing && !is_http2 => Some(schedule().idle_wait()),
-            _ if is_closing => Some(peer_wait(&schedule())),
-            Activity::Greeting => self.limits.head_timeout,
-            // hyper does not poll a stalled stream, so it would never see that it was dismissed.
-            Activity::Endless if status.is_paused() => Some(peer_wait(&schedule())),
-            // A client that never acknowledges its GOAWAY would keep the connection for ever.
-            Activity::Idle if matches!(self.goaway, GoAway::Sent(_)) => self.limits.head_timeout,
-            Activity::Idle | Activity::Endless | Activity::Exempt => None,
-        }
-    }
-
-    fn wait_for_client(&mut self, status: Status, activity: Activity) -> Option<Step> {
-        let Some(wait) = self.time_allowed(status, activity) else {
-            self.waiting = None;
-            return Some(Step::Wait);
-        };
-        // In a handshake, the client's time runs from the server's last reply.
-        let progress = if activity == Activity::Greeting {
-            self.meter().written()
-        } else {
-            self.debts.started() as u64
-        };
-        let reason = (activity, wait, progress);
-        self.waiting.take_if(|waiting| waiting.reason != reason);
-        let waiting = self.waiting.get_or_insert_with(|| {
-            let (now, is_endless) =
-                (Instant::now(), activity == Activity::Endless && !wait.is_zero());
-            let dismissed_at =
-                is_endless.then(|| self.debts.meter.state().last_departure()).flatten();
-            Waiting { reason, until: now.max(dismissed_at.unwrap_or(now)) + wait, arrived: None }
-        });
-        if !self.alarm.has_passed(waiting.until) {
-            return Some(Step::Wait);
-        }
-        let peek = self.peek()?;
-        if self.deserves_more_time(status, activity, peek) {
-            self.waiting = None;
-            self.alarm.has_passed(Instant::now() + KERNEL_CHECK);
-            return Some(Step::Wait);
-        }
-        Some(self.close(activity, peek))
-    }
-
-    /// Whether a response is still on its way, or the end of a stream is really being read.
-    fn deserves_more_time(&mut self, status: Status, activity: Activity, peek: Peek) -> bool {
-        // A handshake that is not reading waits for the server, and a request may be behind it.
-        if activity == Activity::Greeting && peek.is_blind {
             return true;
         }
-        let is_undelivered = activity == Activity::Idle && peek.sent < self.output.owed;
-        // Its client is still reading, and so has no other request on the way.
-        if is_undelivered && !self.debts.is(Flag::Http2) && peek.arrived == self.meter().read() {
-            self.admitting = None;
-        }
-        let was_undelivered = std::mem::replace(&mut self.output.was_undelivered, is_undelivered);
-        let is_leaving = activity == Activity::Endless
-            || (activity == Activity::Idle && self.meter().is_blocked());
-        let is_read = if self.debts.is(Flag::Http2) {
+        let is_leaving =
+            activity == Activity::Endless || (activity == Activity::Idle && self.wire.is_blocked());
+        let has_moved = if is_http2 {
             self.debts.take(Flag::Moved)
         } else {
-            self.output.acknowledged.replace(peek.acknowledged) != Some(peek.acknowledged)
+            last.is_none_or(|last| last.acknowledged != peek.acknowledged)
         };
-        is_undelivered || was_undelivered || (is_leaving && is_read && !status.has_notice_of_cut())
+        is_leaving && has_moved && !status.has_notice_of_cut() && !status.has_last_call()
     }
 
     fn close(&mut self, activity: Activity, peek: Peek) -> Step {
-        let (is_http2, meter) = (self.debts.is(Flag::Http2), &*self.debts.meter);
-        if meter.is_blocked()
+        let is_http2 = self.protocol == Protocol::Http2;
+        if self.wire.is_blocked()
             || (!is_http2 && matches!(activity, Activity::Endless | Activity::Exempt))
         {
             self.debts.set(Flag::Broken);
             return Step::End;
         }
+        let Stage::Waiting(waiting) = &mut self.stage else {
+            unreachable!("only a wait leads here")
+        };
         // HTTP/2 input can go on for ever, so only what had come by the first peek counts.
-        let first = self
-            .waiting
-            .as_mut()
-            .filter(|_| is_http2)
-            .map(|waiting| *waiting.arrived.get_or_insert(peek.arrived));
-        if meter.read() < first.unwrap_or(peek.arrived) {
-            return Step::Wait;
+        let first = *waiting.arrived.get_or_insert(peek.arrived);
+        if self.wire.read() < if is_http2 { first } else { peek.arrived } {
+            // A step of the user's own may never read, and then it has the handshake's time once more.
+            let given_up_at = waiting.until + self.limits.handshake;
+            if self.protocol != Protocol::Handshake || Instant::now() < given_up_at {
+                self.alarm.ring_by(Instant::now() + KERNEL_CHECK);
+                return Step::Wait;
+            }
         }
-        if activity == Activity::Closed {
-            return Step::End;
+        self.wire.close();
+        self.admission = Admission::Over;
+        self.stage = Stage::Closed { until: Instant::now() + LingerTimeouts::AFTER_IDLING.limit };
+        match self.protocol {
+            Protocol::Handshake | Protocol::Unknown => Step::End,
+            Protocol::Http1 | Protocol::Http2 => Step::PollAgain,
         }
-        self.debts.set(Flag::Closed);
-        self.admitting = None;
-        Step::PollAgain
     }
 
-    fn after_cut(&mut self, activity: Activity) -> Option<Step> {
-        let cut_at = *self.cut_at.get_or_insert_with(Instant::now);
-        if !self.alarm.has_passed(cut_at + LAST_WRITE) {
-            return Some(Step::Wait);
+    fn wait_after_fin(&mut self, until: Instant) -> Step {
+        let now = Instant::now();
+        let has_unread =
+            || self.protocol == Protocol::Http1 && self.wire.peek().arrived > self.wire.read();
+        if now >= until && !has_unread() {
+            return Step::End;
         }
-        let has_unread = matches!(activity, Activity::Greeting | Activity::Idle)
-            && !self.debts.is(Flag::Http2)
-            && self.peek().map(|peek| {
-                peek.arrived > self.meter().read()
-                    || (activity == Activity::Greeting && peek.is_blind)
-            })?;
-        let (debts, state) = (&self.debts, self.meter().state());
+        self.alarm.ring_by(until.max(now + KERNEL_CHECK));
+        Step::Wait
+    }
+
+    fn after_cut(&mut self, activity: Activity) -> Step {
+        let until = match self.stage {
+            Stage::Cut { until } => until,
+            _ => Instant::now() + LAST_WRITE,
+        };
+        self.stage = Stage::Cut { until };
+        if Instant::now() < until {
+            self.alarm.ring_by(until);
+            return Step::Wait;
+        }
+        let (debts, state) = (&self.debts, self.state());
         let has_output = debts.owes(Debt::Chunk) || self.output.unflushed.is_some();
-        match (debts.owes(Debt::Request), has_output) {
-            (false, true) => state.record_cut(Some(UNDELIVERED)),
-            (true, true) => state.record_suspected(&UNDELIVERED),
-            (true, false) if !self.limits.is_layered => state.record_suspected(&UNCOUNTED),
-            (_, false) if has_unread => {
-                state.record_cut(Some((WorkKind::Connection, "request not read".into())))
-            }
-            (_, false) => {}
+        let has_unread = matches!(activity, Activity::Greeting | Activity::Idle)
+            && self.protocol != Protocol::Http2
+            && !self.wire.is_closed()
+            && self.wire.peek().arrived > self.wire.read();
+        // The guard of a request that is still running reports that request.
+        if has_output && debts.owes(Debt::Request) {
+            state.record_suspected(&UNDELIVERED);
+        } else if has_output {
+            state.record_cut(Some(UNDELIVERED));
+        } else if debts.owes(Debt::Upload) {
+            state.record_suspected(&UNREAD);
+        } else if has_unread {
+            state.record_cut(Some(UNREAD));
         }
         if activity == Activity::Owing {
             self.output = Output::default();
         }
-        if matches!(activity, Activity::Owing | Activity::Endless | Activity::Exempt) {
+        if !matches!(activity, Activity::Greeting | Activity::Idle) {
             debts.set(Flag::Broken);
         }
-        Some(Step::End)
+        Step::End
     }
 }

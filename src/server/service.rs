@@ -1,193 +1,190 @@
-//! The service that hyper gets. It turns each request into a debt of its connection.
+//! The service that hyper gets. It gives each request its debts, and hands hyper the layer's own
+//! future, so that a request and its response pass through no other wrapper.
 
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker, ready};
 
-use http::header::CONNECTION;
-use http::{Extensions, HeaderValue, Method, Request, Response, StatusCode};
+/// The body of the requests that an [`App`] gets. It is the same type as `axum::body::Body`.
+pub use axum_core::body::Body;
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, Version};
+use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
-use pin_project_lite::pin_project;
-use tower_service::Service;
 
-use super::body::OwedBody;
-use super::debts::{Debt, Debts, Flag, Token, Upgrade};
-use super::executor::Offer;
-#[cfg(feature = "tonic")]
-use super::grpc::Call;
-use crate::drain::Event;
-use crate::http::Notice;
-use crate::{BoxError, Draining};
+use super::app::App;
+use super::handshake::Peer;
+use super::io::Wire;
+use crate::BoxError;
+use crate::drain::{Event, describe_error};
+use crate::http::debts::{Debt, Flag, Owed, Token};
+use crate::http::{
+    Answer, DrainService, Exempt, Pooled, Refuse, ResponseBody, ResponseFuture, plain_text,
+};
+use crate::route::Oneshot;
+use crate::sync::Mutex;
 
-/// What a connection's requests are told of their client.
-#[derive(Default)]
-pub(super) struct Peer {
-    pub(super) for_all: Extensions,
-    /// This is `None` where the user has the whole stack, and gRPC gets nothing special.
-    #[cfg(feature = "tonic")]
-    pub(super) for_grpc: Option<Extensions>,
+/// Only the connection's task calls it, so the app is not cloned for each request.
+pub(super) struct Service<S, R, E>(RefCell<Inner<S, R, E>>);
+
+struct Inner<S, R, E> {
+    service: DrainService<S, R, E>,
+    wire: Arc<Wire>,
+    peer: Peer,
 }
 
-pub(super) struct Owing<S> {
-    /// This is always ready.
-    pub(super) inner: S,
-    pub(super) debts: Arc<Debts>,
-    pub(super) peer: Peer,
-    /// The layer is outermost in `inner`, so a request is admitted by the time that `call` returns.
-    pub(super) is_layered: bool,
+impl<S, R, E> Service<S, R, E> {
+    pub(super) fn new(service: DrainService<S, R, E>, wire: &Arc<Wire>, peer: Peer) -> Self {
+        Self(RefCell::new(Inner { service, wire: wire.clone(), peer }))
+    }
 }
 
-impl<S, B> hyper::service::Service<Request<Incoming>> for Owing<S>
-where
-    S: Service<Request<Incoming>, Response = Response<B>, Error = BoxError> + Clone,
+impl<S: App, R: Refuse<Body>, E: Exempt<Body>> hyper::service::Service<Request<Incoming>>
+    for Service<S, R, E>
 {
-    type Response = Response<OwedBody<B>>;
-    type Error = BoxError;
-    type Future = ResponseFuture<S::Future>;
+    type Response = Response<ResponseBody<S::Body>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, Body>;
 
     #[inline]
-    fn call(&self, mut request: Request<Incoming>) -> Self::Future {
-        let mut exchange = Exchange {
-            token: None,
-            unpolled: None,
-            is_connect: request.method() == Method::CONNECT,
-            #[cfg(feature = "tonic")]
-            grpc: self
-                .peer
-                .for_grpc
-                .as_ref()
-                .filter(|_| request.method() == Method::POST)
-                .and_then(|peer| Call::begin(&mut request, peer)),
-        };
-        if self.debts.is(Flag::Closed) {
-            self.debts.meter.state().record(Event::TooLate);
-            return ResponseFuture { inner: None, exchange };
+    fn call(&self, request: Request<Incoming>) -> Self::Future {
+        let inner = &mut *self.0.borrow_mut();
+        let mut upload = None;
+        let mut request = request.map(|body| Upload::wrap(body, &inner.wire, &mut upload));
+        inner.wire.claim_input();
+        if inner.wire.is_closed() {
+            return inner.too_late();
         }
-        if !self.peer.for_all.is_empty() {
-            request.extensions_mut().extend(self.peer.for_all.clone());
+        if !inner.peer.for_all.is_empty() {
+            request.extensions_mut().extend(inner.peer.for_all.clone());
         }
-        exchange.token = Some(Token::request(&self.debts));
-        exchange.unpolled = (!self.is_layered).then(|| Token::new(&self.debts, Debt::Unpolled));
-        ResponseFuture { inner: Some(self.inner.clone().call(request)), exchange }
-    }
-}
-
-pin_project! {
-    pub(super) struct ResponseFuture<F> {
-        // Fields drop in order: the handler is gone before the debt is.
-        #[pin]
-        inner: Option<F>,
-        exchange: Exchange,
-    }
-}
-
-struct Exchange {
-    token: Option<Token>,
-    unpolled: Option<Token>,
-    is_connect: bool,
-    #[cfg(feature = "tonic")]
-    grpc: Option<Call>,
-}
-
-impl<F: Future<Output = Result<Response<B>, BoxError>>, B> Future for ResponseFuture<F> {
-    type Output = Result<Response<OwedBody<B>>, BoxError>;
-
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        let (Some(inner), exchange) = (this.inner.as_pin_mut(), this.exchange) else {
-            return Poll::Ready(Err(Draining::new().into()));
-        };
-        // It is settled once this poll is over.
-        let _unpolled = exchange.unpolled.take();
-        match inner.poll(cx) {
-            Poll::Ready(Ok(response)) => {
-                let Some(token) = exchange.token.take() else { return Poll::Pending };
-                if !response.extensions().is_empty()
-                    || exchange.is_connect
-                    || response.status() == StatusCode::SWITCHING_PROTOCOLS
-                    || token.debts.is(Flag::Retiring)
-                {
-                    return Poll::Ready(Ok(exchange.finish(response, token)));
-                }
-                Poll::Ready(Ok(response.map(|body| OwedBody {
-                    inner: Some(body),
-                    token,
-                    tunnel: None,
-                })))
-            }
-            Poll::Ready(Err(error)) => exchange.answer_for_app(Some(error), cx),
-            Poll::Pending => exchange.answer_for_app(None, cx),
-        }
-    }
-}
-
-impl Exchange {
-    #[cold]
-    fn finish<B>(&self, mut response: Response<B>, mut token: Token) -> Response<OwedBody<B>> {
-        let tunnel = self.inspect(&mut response, &mut token);
-        response.map(|body| OwedBody { inner: Some(body), token, tunnel })
-    }
-
-    /// Acts on what the layer has said of a response, and returns its tunnel if it opens one.
-    fn inspect<B>(&self, response: &mut Response<B>, token: &mut Token) -> Option<Offer> {
-        let (debts, status) = (token.debts.clone(), response.status());
-        let is_upgrade =
-            status == StatusCode::SWITCHING_PROTOCOLS || (self.is_connect && status.is_success());
-        let upgrade = match response.extensions_mut().remove::<Notice>() {
-            Some(Notice::Upgraded(Some(guard))) => Some(Upgrade::Counted(guard)),
-            Some(Notice::Upgraded(None)) => Some(Upgrade::Exempt),
-            notice => {
-                match notice {
-                    Some(Notice::Exempt) => token.excuse(Debt::Exempt),
-                    Some(Notice::Endless) => token.excuse(Debt::Endless),
-                    Some(Notice::Refused) => debts.set(Flag::Refused),
-                    _ => {}
-                }
-                None
-            }
-        };
-        match (debts.is(Flag::Http2), upgrade) {
-            (true, _) if !is_upgrade => {}
-            (true, Some(Upgrade::Counted(guard))) => {
-                return Some(Offer::new(Token::new(&debts, Debt::Request), Some(guard)));
-            }
-            (true, Some(Upgrade::Exempt)) => {
-                return Some(Offer::new(Token::new(&debts, Debt::Exempt), None));
-            }
-            (true, None) => return Some(Offer::new(Token::new(&debts, Debt::Request), None)),
-            (false, upgrade) if is_upgrade => {
-                debts.meter.upgrade();
-                *debts.upgrade.lock() = upgrade;
-            }
-            (false, _) if debts.is(Flag::Retiring) => {
-                let _ = response
-                    .headers_mut()
-                    .try_insert(CONNECTION, HeaderValue::from_static("close"));
-            }
-            (false, _) => {}
-        }
-        None
-    }
-
-    /// Gives a gRPC call a status, if the app has failed with `error` or its deadline has passed.
-    #[cfg_attr(not(feature = "tonic"), expect(unused_variables))]
-    fn answer_for_app<B>(
-        &mut self,
-        error: Option<BoxError>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Response<OwedBody<B>>, BoxError>> {
         #[cfg(feature = "tonic")]
-        if let Some(call) = &mut self.grpc {
-            let status = match error {
-                Some(error) => Call::recover(error)?,
-                None => std::task::ready!(call.poll_deadline(cx)),
-            };
-            let respond = |token| {
-                Poll::Ready(Ok(status.map(|()| OwedBody { inner: None, token, tunnel: None })))
-            };
-            return self.token.take().map_or(Poll::Pending, respond);
+        let grpc = super::grpc::Call::begin(&mut request, &inner.wire, &mut inner.peer);
+        let owed = Owed { response: Token::new(&inner.wire.debts, Debt::Request), upload };
+        let mut exchange = match inner.service.admit(&mut request) {
+            Ok(exchange) => exchange,
+            Err(detour) => return inner.service.divert(detour, request, Some(owed)),
+        };
+        exchange.owe(owed);
+        #[cfg(feature = "tonic")]
+        if let Some(call) = grpc.filter(super::grpc::Call::needs_watching::<S::Error>) {
+            let answer =
+                Answer::Foreign(call.watch(Oneshot::new(inner.service.take_inner(), request)));
+            return ResponseFuture::other(exchange, answer, inner.service.state());
         }
-        error.map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
+        if request.version() <= Version::HTTP_11 {
+            inner.call_app(exchange, request)
+        } else {
+            inner.call_app_for_stream(exchange, request)
+        }
+    }
+}
+
+impl<S: App, R, E> Inner<S, R, E> {
+    /// A request that has arrived is admitted at once, however long it has to queue for the app.
+    #[inline(always)]
+    fn call_app(&mut self, exchange: Pooled, request: Request<Body>) -> ResponseFuture<S, Body> {
+        let answer =
+            match self.service.get_mut().poll_ready(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(Ok(())) => {
+                    return ResponseFuture::admitted(exchange, self.service.get_mut(), request);
+                }
+                Poll::Ready(Err(error)) => Answer::Ready(failed(error.into())),
+                Poll::Pending => {
+                    Answer::Called(Box::pin(Oneshot::new(self.service.take_inner(), request)))
+                }
+            };
+        ResponseFuture::other(exchange, answer, self.service.state())
+    }
+
+    /// This runs in the connection's task, where a panic would end every stream. So the panic waits
+    /// for the stream's own task.
+    #[inline(never)]
+    fn call_app_for_stream(
+        &mut self,
+        exchange: Pooled,
+        request: Request<Body>,
+    ) -> ResponseFuture<S, Body> {
+        catch_unwind(AssertUnwindSafe(|| self.call_app(exchange, request))).unwrap_or_else(
+            |panic| {
+                let answer = Answer::Foreign(Box::pin(async move { resume_unwind(panic) }));
+                ResponseFuture::other(Pooled::detached(), answer, self.service.state())
+            },
+        )
+    }
+
+    /// The request has crossed the FIN, so its answer goes nowhere.
+    #[cold]
+    fn too_late(&self) -> ResponseFuture<S, Body> {
+        self.service.state().record(Event::TooLate);
+        let answer = Answer::Ready(plain_text(StatusCode::SERVICE_UNAVAILABLE, ""));
+        ResponseFuture::other(Pooled::detached(), answer, self.service.state())
+    }
+}
+
+#[cold]
+fn failed(error: BoxError) -> Response<Bytes> {
+    log!(error, "the app cannot take requests: {}", describe_error(&*error));
+    plain_text(StatusCode::INTERNAL_SERVER_ERROR, "")
+}
+
+/// A request's body. It is a debt until it has been read or dropped, whatever became of the response.
+struct Upload {
+    body: Incoming,
+    wire: Arc<Wire>,
+    /// The exchange can excuse it.
+    token: Option<Arc<Mutex<Token>>>,
+}
+
+impl Upload {
+    #[inline]
+    fn wrap(
+        body: Incoming,
+        wire: &Arc<Wire>,
+        shared: &mut Option<std::sync::Weak<Mutex<Token>>>,
+    ) -> Body {
+        if http_body::Body::is_end_stream(&body) {
+            return Body::empty();
+        }
+        let token = Arc::new(Mutex::new(Token::new(&wire.debts, Debt::Upload)));
+        *shared = Some(Arc::downgrade(&token));
+        Body::new(Self { body, wire: wire.clone(), token: Some(token) })
+    }
+}
+
+impl http_body::Body for Upload {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let has_more =
+            matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !self.body.is_end_stream();
+        if !has_more && self.token.is_some() {
+            self.wire.claim_input();
+            self.token = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if self.token.is_some() {
+            self.wire.debts.set(Flag::Abandoned);
+        }
     }
 }

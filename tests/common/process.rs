@@ -1,9 +1,10 @@
 //! Runs an example as a real process.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
@@ -15,23 +16,30 @@ use super::soon;
 
 /// The path of an example. `cargo test --test NAME` does not build examples, so this does.
 pub fn example(name: &str) -> PathBuf {
-    static BUILT: OnceLock<Vec<PathBuf>> = OnceLock::new();
-    let built = BUILT.get_or_init(|| {
-        let mut cargo = std::process::Command::new(env!("CARGO"));
-        cargo.args(["build", "--all-features", "--examples", "--message-format=json"]);
-        // Build scripts watch some of the variables that cargo sets for a test, and would run again.
-        for (name, _) in std::env::vars()
-            .filter(|(name, _)| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST"))
-        {
-            cargo.env_remove(name);
-        }
-        let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    static BUILT: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+    let build = || {
+        let output =
+            cargo(&["build", "--all-features", "--example", name, "--message-format=json"]);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let messages =
             serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
-        messages.filter_map(|message| Some(message.ok()?["executable"].as_str()?.into())).collect()
-    });
-    built.iter().find(|path| path.ends_with(name)).expect("no such example").clone()
+        messages
+            .filter_map(|message| Some(message.ok()?["executable"].as_str()?.into()))
+            .last()
+            .unwrap()
+    };
+    BUILT.lock().unwrap().entry(name.to_owned()).or_insert_with(build).clone()
+}
+
+pub fn cargo(arguments: &[&str]) -> std::process::Output {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    // Build scripts watch some of the variables that cargo sets for a test, and would run again.
+    for (name, _) in std::env::vars() {
+        if name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.args(arguments).current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap()
 }
 
 /// A command with nothing from the machine's environment, a short delay, and any free ports.

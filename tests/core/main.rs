@@ -10,6 +10,7 @@ mod layers;
 mod ledger;
 mod maintenance;
 mod model;
+mod own_probes;
 mod probes;
 mod refusals;
 mod settings;

@@ -1,24 +1,66 @@
-use http::{Method, Request};
+use http::{Method, Request, Response};
 use http_body::Body;
 use tower::{Layer, ServiceExt};
 use tower_drain::http::{DrainLayer, Probe};
 use tower_drain::{Drain, Phase};
 
-use crate::support::{get, hello, now, text};
+use crate::support::{App, answering, get, hello, now, text};
 
-/// Asks the layer and the stand-alone service, which must agree.
+/// Asks the layer and the stand-alone service, which must agree, and gives the latter's answer.
 fn ask(drain: &Drain, path: &str) -> (u16, String) {
     let probe = if path == "/readyz" { Probe::readiness(drain) } else { Probe::liveness() };
     let alone = now(probe.oneshot(get("/anywhere"))).unwrap();
-    let layered = now(DrainLayer::new(drain).layer(hello()).oneshot(get(path))).unwrap();
+    let layered = now(DrainLayer::new(drain).layer(not_found()).oneshot(get(path))).unwrap();
     assert_eq!(
         [&alone.headers()["cache-control"], &layered.headers()["cache-control"]],
         ["no-store"; 2]
     );
     assert_eq!(drain.in_flight(), 0, "a probe was counted");
-    let answer = (layered.status().as_u16(), text(layered));
-    assert_eq!(answer, (alone.status().as_u16(), text(alone)));
-    answer
+    assert_eq!(layered.status(), alone.status());
+    (alone.status().as_u16(), text(alone))
+}
+
+fn not_found() -> App {
+    answering(|| Response::builder().status(404).body("".into()).unwrap())
+}
+
+#[test]
+fn the_layer_gives_the_kind_of_cause_and_no_reason() {
+    let drain = Drain::new();
+    let _maintenance = drain.maintenance("secret");
+    let response = now(DrainLayer::new(&drain).layer(hello()).oneshot(get("/readyz"))).unwrap();
+    assert_eq!(
+        (response.status().as_u16(), text(response)),
+        (503, "not ready: in maintenance\n".into())
+    );
+}
+
+#[test]
+fn the_usual_health_paths_fail_from_the_signal_on_except_for_browsers() {
+    let status = |layer: DrainLayer, method: &str, path, header: (&str, &str)| {
+        let request = Request::builder().method(method).uri(path).header(header.0, header.1);
+        now(layer.layer(hello()).oneshot(request.body(()).unwrap())).unwrap().status().as_u16()
+    };
+    let (drain, plain) = (Drain::new(), ("accept", "*/*"));
+    let layer = || DrainLayer::new(&drain);
+    let maintenance = drain.maintenance("compacting");
+    assert_eq!(status(layer(), "GET", "/healthz", plain), 200);
+    drop(maintenance);
+    let child = drain.child();
+    child.advance(Phase::LameDuck);
+    assert_eq!(status(DrainLayer::new(&child), "GET", "/healthz", plain), 200);
+
+    drain.advance(Phase::LameDuck);
+    for path in ["/healthz", "/health", "/healthcheck", "/ready"] {
+        for method in ["GET", "HEAD", "OPTIONS"] {
+            assert_eq!(status(layer(), method, path, plain), 503, "{method} {path}");
+        }
+        assert_eq!(status(layer(), "POST", path, plain), 200);
+        assert_eq!(status(layer(), "GET", path, ("accept", "text/html,*/*")), 200);
+        assert_eq!(status(layer(), "GET", path, ("sec-fetch-site", "same-origin")), 200);
+        assert_eq!(status(layer().probe_paths("/r", "/l"), "GET", path, plain), 200);
+    }
+    assert_eq!(status(layer(), "GET", "/health/records", plain), 200);
 }
 
 #[test]
@@ -64,12 +106,13 @@ fn a_reason_is_escaped_and_bounded() {
 #[test]
 fn head_gets_the_headers_alone_and_other_methods_are_not_probes() {
     let request = |method| Request::builder().method(method).uri("/livez?full=1").body(()).unwrap();
-    let service = DrainLayer::new(&Drain::new()).layer(hello());
+    let service = DrainLayer::new(&Drain::new()).layer(not_found());
+    assert_eq!(now(service.clone().oneshot(request(Method::OPTIONS))).unwrap().status(), 200);
     let head = now(service.clone().oneshot(request(Method::HEAD))).unwrap();
     assert!(head.is_end_stream() && head.headers()["content-length"] == "3");
-    assert_eq!(text(now(service.oneshot(request(Method::POST))).unwrap()), "hello");
+    assert_eq!(now(service.oneshot(request(Method::POST))).unwrap().status(), 404);
     let refused = now(Probe::liveness().oneshot(request(Method::POST))).unwrap();
-    assert!(refused.status() == 405 && refused.headers()["allow"] == "GET, HEAD");
+    assert!(refused.status() == 405 && refused.headers()["allow"] == "GET, HEAD, OPTIONS");
 }
 
 #[test]
@@ -87,10 +130,19 @@ fn probes_can_be_moved_or_left_to_the_application() {
 }
 
 #[test]
-fn a_grpc_health_check_is_a_probe() {
+fn a_grpc_health_check_is_a_probe_and_nothing_else_under_its_path_is() {
     let drain = Drain::new();
     drain.start();
-    let response =
-        now(DrainLayer::new(&drain).layer(hello()).oneshot(get("/grpc.health.v1.Health/Check")));
-    assert_eq!(text(response.unwrap()), "hello");
+    for (method, name, kind, is_exempt) in [
+        ("POST", "Check", "application/grpc", true),
+        ("POST", "Other", "application/grpc", false),
+        ("POST", "Check", "text/plain", false),
+        ("GET", "Check", "application/grpc", false),
+    ] {
+        let request =
+            Request::builder().method(method).uri(format!("/grpc.health.v1.Health/{name}"));
+        let request = request.header("content-type", kind).body(()).unwrap();
+        let response = now(DrainLayer::new(&drain).layer(hello()).oneshot(request)).unwrap();
+        assert_eq!(text(response) == "hello", is_exempt, "{method} {name} {kind}");
+    }
 }

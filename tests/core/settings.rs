@@ -8,36 +8,7 @@ use tower::{Layer, ServiceExt};
 use tower_drain::http::DrainLayer;
 use tower_drain::{Drain, Guard, Phase};
 
-use crate::support::{Task, answering, get, hello, now, streaming, text};
-
-#[test]
-fn combined_readiness_needs_both_the_drain_and_the_service() {
-    for (own, phase, path, expected) in [
-        (200, Phase::Serving, "/readyz", 200),
-        (503, Phase::Serving, "/readyz", 503),
-        (200, Phase::LameDuck, "/readyz", 503),
-        (503, Phase::Serving, "/livez", 200),
-    ] {
-        let app = answering(move || Response::builder().status(own).body(Body::empty()).unwrap());
-        let drain = Drain::new();
-        drain.advance(phase);
-        let service = DrainLayer::new(&drain).combine_readiness().layer(app);
-        assert_eq!(now(service.oneshot(get(path))).unwrap().status(), expected, "{own} {phase:?}");
-    }
-}
-
-#[test]
-fn reasons_can_be_kept_from_a_public_probe() {
-    let drain = Drain::new();
-    let (_hold, layer) = (drain.hold_readiness("secret"), DrainLayer::new(&drain));
-    for (layer, is_shown) in [(layer.clone(), true), (layer.hide_reasons(), false)] {
-        let response = now(layer.layer(hello()).oneshot(get("/readyz"))).unwrap();
-        assert_eq!(
-            (response.status().as_u16(), text(response).contains("secret")),
-            (503, is_shown)
-        );
-    }
-}
+use crate::support::{Task, hello, now, streaming, text};
 
 #[test]
 fn envoy_is_told_only_when_the_whole_process_leaves() {
@@ -79,14 +50,24 @@ async fn a_handler_can_take_the_drain_and_a_guard_once_they_are_shared() {
 }
 
 #[test]
-fn a_predicate_marks_the_streams_of_other_crates_as_endless() {
-    for (kind, ends) in [("text/event-stream", true), ("text/plain", false)] {
-        let (_feed, app) = streaming(Response::builder().header("content-type", kind));
+fn a_predicate_marks_the_streams_of_other_crates_by_method_path_and_head() {
+    for (method, path, status, kind, ends) in [
+        ("GET", "/mcp?session=1", 200, "text/event-stream", true),
+        ("POST", "/mcp", 200, "text/event-stream", false),
+        ("GET", "/answer", 200, "text/event-stream", false),
+        ("GET", "/mcp", 200, "text/plain", false),
+        ("GET", "/mcp", 500, "text/event-stream", false),
+    ] {
+        let (_feed, app) =
+            streaming(Response::builder().status(status).header("content-type", kind));
         let drain = Drain::new();
-        let layer = DrainLayer::new(&drain)
-            .endless_if(|head| head.headers["content-type"] == "text/event-stream");
-        let mut body = now(layer.layer(app).oneshot(get("/"))).unwrap().into_body();
+        let layer = DrainLayer::new(&drain).endless_if(|method, path, head| {
+            method == "GET" && path == "/mcp" && head.headers["content-type"] != "text/plain"
+        });
+        let request = Request::builder().method(method).uri(path).body(()).unwrap();
+        let mut body = now(layer.layer(app).oneshot(request)).unwrap().into_body();
         drain.start();
-        assert_eq!(Task::default().poll(&mut body.frame()).is_ready(), ends, "{kind}");
+        let has_ended = Task::default().poll(&mut body.frame()).is_ready();
+        assert_eq!(has_ended, ends, "{method} {path} {status} {kind}");
     }
 }

@@ -2,13 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Body;
 use axum::routing::get;
 use http::{Request, Response};
-use hyper::body::Incoming;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
 use tower::{ServiceBuilder, service_fn};
 use tower_drain::net::Listener;
 use tower_drain::server::Accepted;
@@ -16,7 +18,7 @@ use tower_drain::{BoxError, Drain, Phase, Server};
 
 use crate::common::client::{self, http2_get, http2_read, read_response, send};
 use crate::common::{soon, until};
-use crate::rig::{ANY_PORT, Rig, brisk, everywhere, on_both_runtimes, patient};
+use crate::rig::{ANY_PORT, Rig, brisk, everywhere, on_both_runtimes, patient, tls_config};
 
 #[test]
 fn requests_on_both_protocols_finish_before_the_hooks_run() {
@@ -59,9 +61,9 @@ fn requests_that_queue_for_a_service_that_is_not_ready_are_served() {
 #[test]
 fn a_service_that_panics_when_called_fails_only_that_stream() {
     on_both_runtimes(async |setup| {
-        let app = service_fn(|request: Request<Incoming>| {
+        let app = service_fn(|request: Request<Body>| {
             assert_eq!(request.uri().path(), "/", "this panic is part of the test");
-            std::future::ready(Ok::<_, Infallible>(Response::new(axum::body::Body::from("ok"))))
+            std::future::ready(Ok::<_, Infallible>(Response::new(Body::from("ok"))))
         });
         let rig = Rig::new(setup, brisk()).serve(app, |server| server).await;
         let client = rig.http2().await;
@@ -137,7 +139,7 @@ fn the_layers_probes_exemptions_and_fallback_can_be_set() {
             server.layer(|layer| {
                 layer
                     .probe_paths("/ready", "/alive")
-                    .exempt(|request: &Request<Incoming>| request.uri().path() == "/")
+                    .exempt(|request: &Request<Body>| request.uri().path() == "/")
                     .fallback(Router::new().fallback("elsewhere"))
             })
         })
@@ -213,5 +215,62 @@ fn a_server_in_a_later_stage_serves_until_the_first_has_drained() {
         assert_eq!(read_response(&mut held).await.unwrap().0, 200);
         drop(held);
         rig.expect_clean().await;
+    });
+}
+
+#[test]
+fn a_first_step_can_wrap_the_stream_in_tls_of_its_own() {
+    on_both_runtimes(async |setup| {
+        let acceptor = TlsAcceptor::from(Arc::new(tls_config(false)));
+        let wrap =
+            |server: Server<_>| server.on_accept(move |it| acceptor.accept(it)).connect_info();
+        let mut rig = Rig::start_with(setup, brisk(), wrap).await;
+        rig.is_tls = true;
+        assert!(rig.get("/peer").await.1.starts_with("127.0.0.1:"));
+        let mut download = rig.open("/big?mb=2").await;
+        rig.stop_until(Phase::Closing).await;
+        assert_eq!(read_response(&mut download).await.unwrap().1.len(), 2 << 20);
+        drop(download);
+        rig.expect_clean().await;
+    });
+}
+
+#[test]
+fn middleware_over_axums_own_request_goes_around_the_router() {
+    on_both_runtimes(async |setup| {
+        let rig = Rig::new(setup, brisk());
+        let rewrite = axum::middleware::map_request(async |mut request: axum::extract::Request| {
+            *request.uri_mut() = "/".parse().unwrap();
+            request
+        });
+        let app = ServiceBuilder::new().layer(rewrite).service(rig.app());
+        assert_eq!(rig.serve(app, |server| server).await.get("/elsewhere").await.1, "hello\n");
+    });
+}
+
+#[test]
+fn http2_can_be_turned_off_and_its_websockets_are_a_choice() {
+    everywhere(async |setup| {
+        let rig = Rig::start_with(setup, brisk(), Server::http1_only).await;
+        assert!(http2_get(&rig.http2().await, "/").await.is_err());
+        assert_eq!(rig.get("/").await.0, 200);
+        let client = Rig::start(setup, brisk()).await.http2().await;
+        assert_eq!(http2_get(&client, "/").await.unwrap().status(), 200);
+        assert!(!client.is_extended_connect_protocol_enabled());
+    });
+}
+
+#[test]
+fn one_connection_carries_as_many_calls_as_tonic_allows() {
+    on_both_runtimes(async |setup| {
+        let rig = Rig::start(setup, brisk()).await;
+        let client = rig.http2().await;
+        http2_get(&client, "/").await.unwrap();
+        let calls = futures_util::future::join_all((0..500).map(|_| http2_get(&client, "/held")));
+        let (answers, ()) = tokio::join!(calls, async {
+            rig.in_flight(500).await;
+            rig.release();
+        });
+        assert!(answers.iter().all(Result::is_ok));
     });
 }

@@ -13,7 +13,7 @@ use tower_drain::http::grpc_health;
 use tower_drain::{Drain, Phase, Server};
 
 use crate::common::examples::pacer::{DOWNLOAD, EVENTS, Pace, Pacer, SLOW, call, call_slow};
-use crate::common::soon;
+use crate::common::{Log, soon};
 use crate::rig::{
     IDENTITY, Rig, Setup, brisk, cut_names, everywhere, hasty, ms, on_both_runtimes, tls_config,
 };
@@ -119,7 +119,7 @@ fn the_server_enforces_a_grpc_timeout_and_ignores_a_malformed_one() {
 #[test]
 fn an_error_from_a_layer_reaches_the_client_as_its_status() {
     on_both_runtimes(async |setup| {
-        let app = tower::service_fn(async |_: http::Request<hyper::body::Incoming>| {
+        let app = tower::service_fn(async |_: http::Request<axum::body::Body>| {
             Err::<http::Response<axum::body::Body>, _>(Status::permission_denied("no"))
         });
         let rig = Rig::new(setup, brisk()).serve(app, |server| server).await;
@@ -129,14 +129,25 @@ fn an_error_from_a_layer_reaches_the_client_as_its_status() {
 }
 
 #[test]
-fn a_cut_call_gets_a_status_that_is_no_refusal() {
+fn a_cut_call_gets_a_status_that_no_mesh_repeats() {
     everywhere(async |setup| {
         let rig = Rig::new(setup, hasty()).serve(Routes::new(Pacer), |server| server).await;
         let unary = tokio::spawn(call_slow(channel(&rig, setup).await, 999_000));
         rig.in_flight(1).await;
         assert_eq!(cut_names(&rig.report().await), [format!("POST {SLOW}")]);
         let status = soon(unary).await.unwrap().unwrap_err();
-        assert_eq!((status.code(), status.message()), (Code::Unavailable, "shutting down"));
+        assert_eq!((status.code(), status.message()), (Code::Internal, "cut short by a shutdown"));
         assert!(!tower_drain::http::is_refusal(status.metadata().as_ref()));
     });
+}
+
+#[tokio::test]
+async fn a_stream_with_no_mark_is_cut_and_gets_the_advice_to_mark_it() {
+    let (log, setup) = (Log::capture(), Setup { is_threaded: false, is_tls: false });
+    let rig = Rig::new(setup, hasty()).serve(Routes::new(Pacer), |server| server).await;
+    let stream = call(channel(&rig, setup).await, DOWNLOAD, Pace { ms: 20, count: 99_999 }).await;
+    let (report, (_, code)) = tokio::join!(rig.report(), read_all(stream.unwrap()));
+    assert_eq!((cut_names(&report), code), (vec![&*format!("POST {DOWNLOAD}")], Code::Internal));
+    assert!(log.lines("Endless").iter().any(|line| line.contains(DOWNLOAD)), "{:?}", log.lines(""));
+    assert!(!report.to_string().contains("raise"), "{report}");
 }

@@ -141,3 +141,64 @@ fn a_flood_of_pings_does_not_hold_the_stop_whether_or_not_the_answers_are_read()
     };
     everywhere(async |setup| _ = tokio::join!(flood(setup, true), flood(setup, false)));
 }
+
+#[test]
+fn a_client_that_ignores_its_goaway_and_opens_more_streams_does_not_hold_the_stop() {
+    everywhere(async |setup| {
+        let rig = Rig::start(setup, brisk()).await;
+        let mut client = rig.connect().await;
+        client.write_all(&[PREFACE, &frames::get(1, "/")].concat()).await.unwrap();
+        frames::next(&mut client, frames::DATA).await.unwrap();
+        let (mut input, mut output) = tokio::io::split(client);
+        tokio::spawn(async move { tokio::io::copy(&mut input, &mut tokio::io::sink()).await });
+        tokio::spawn(async move {
+            for (stream, path) in (3..).step_by(2).zip(["/", "/livez"].into_iter().cycle()) {
+                output.write_all(&frames::get(stream, path)).await?;
+                sleep(ms(30)).await;
+            }
+            std::io::Result::Ok(())
+        });
+        rig.expect_clean().await;
+    });
+}
+
+#[tokio::test]
+async fn a_handshake_is_not_timed_out_while_the_server_does_not_run() {
+    let strict = |server: Server<_>| server.handshake_timeout(ms(1000));
+    let rig = Rig::start_with(Setup { is_threaded: false, is_tls: true }, brisk(), strict).await;
+    let stream = rig.tcp().await;
+    rig.get("/").await;
+    let mut handshake = std::pin::pin!(rig.secure(stream));
+    assert!(futures_util::poll!(&mut handshake).is_pending());
+    // The hello is in the socket, and this is the server's only thread.
+    std::thread::sleep(ms(1500));
+    let mut client = handshake.await;
+    send(&mut client, "/").await;
+    assert_eq!(read_response(&mut client).await.unwrap().0, 200);
+}
+
+#[tokio::test]
+async fn a_retired_connection_waits_for_a_reader_however_long_it_pauses() {
+    let aged = |server: Server<_>| server.max_connection_age(ms(200));
+    let rig = Rig::start_with(Setup { is_threaded: false, is_tls: false }, brisk(), aged).await;
+    let mut client = rig.connect().await;
+    let window =
+        |stream| frames::frame(frames::WINDOW_UPDATE, 0, stream, &1_000_000_u32.to_be_bytes());
+    client
+        .write_all(&[PREFACE, &frames::get(1, "/kb?n=100"), &window(0), &window(1)].concat())
+        .await
+        .unwrap();
+    for _ in 0..30 {
+        // A round trip gives the connection its turn.
+        rig.get("/").await;
+        tokio::time::pause();
+        tokio::time::advance(ms(10_000)).await;
+        tokio::time::resume();
+    }
+    let mut length = 0;
+    while length < 100 << 10 {
+        length += frames::next(&mut client, frames::DATA).await.unwrap().len();
+        client.write_all(&window(0)).await.unwrap();
+        rig.get("/").await;
+    }
+}

@@ -13,3 +13,6 @@ mod restarts;
 mod rig;
 mod start;
 mod streams;
+mod subscriptions;
+mod uploads;
+mod websockets;

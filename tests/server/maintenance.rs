@@ -23,7 +23,7 @@ fn maintenance_moves_clients_off_waits_for_work_and_comes_back() {
 
         let maintenance = rig.drain.maintenance("compacting");
         let (status, text) = rig.get("/readyz").await;
-        assert!(status == 503 && text.contains("compacting"), "{text}");
+        assert!(status == 503 && text.contains("in maintenance"), "{text}");
         send(&mut kept_alive, "/").await;
         let head = read_head(&mut kept_alive).await.unwrap();
         assert!(head.starts_with("http/1.1 200") && head.contains("connection: close"), "{head}");

@@ -15,7 +15,8 @@ use tokio::sync::watch;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tower_drain::server::{Serving, StartError};
+use tower_drain::server::{App, Serving};
+use tower_drain::shutdown::SetupError;
 use tower_drain::{Budget, Drain, Phase, Report, Server, Shutdown};
 
 use crate::common::client::{http2, read_response, send};
@@ -65,6 +66,11 @@ pub fn patient() -> Budget {
     brisk().grace(ms(80_000)).closing(ms(30_000))
 }
 
+/// The last call comes after about two seconds, and leaves time to hear it on a busy machine.
+pub fn brief() -> Budget {
+    brisk().grace(ms(5000)).checkpoint(ms(3000)).cleanup(ms(600)).margin(ms(200))
+}
+
 /// Work is cut after about a second.
 pub fn hasty() -> Budget {
     brisk().grace(ms(1800)).closing(ms(100)).cleanup(ms(600))
@@ -107,7 +113,7 @@ pub struct Rig {
     pub shutdown: Shutdown,
     pub drain: Drain,
     pub address: SocketAddr,
-    is_tls: bool,
+    pub is_tls: bool,
     released: watch::Sender<bool>,
 }
 
@@ -128,20 +134,20 @@ impl Rig {
         configure: impl FnOnce(Server<Router>) -> Server<Router, R, E>,
     ) -> Self
     where
-        Server<Router, R, E>: IntoFuture<Output = Result<Serving, StartError>>,
+        Server<Router, R, E>: IntoFuture<Output = Result<Serving, SetupError>>,
     {
         let rig = Self::new(setup, budget);
         let app = rig.app();
         rig.serve(app, configure).await
     }
 
-    pub async fn serve<S, R, E>(
+    pub async fn serve<S: App, R, E>(
         mut self,
         app: S,
         configure: impl FnOnce(Server<S>) -> Server<S, R, E>,
     ) -> Self
     where
-        Server<S, R, E>: IntoFuture<Output = Result<Serving, StartError>>,
+        Server<S, R, E>: IntoFuture<Output = Result<Serving, SetupError>>,
     {
         let server = self.shutdown.serve("http", ANY_PORT, app);
         let server = if self.is_tls { server.tls_config(tls_config(false)) } else { server };
@@ -218,10 +224,18 @@ impl Rig {
         soon(self.shutdown.run()).await
     }
 
-    /// Also checks that nothing held the exit, which would end clean at the deadline.
+    /// Also checks that the stop ended by itself, in the first third of its time, and so did not
+    /// wait out a client.
     pub async fn expect_clean(&self) {
+        let left = self.shutdown_now();
         let report = self.report().await;
-        assert!(report.is_clean() && self.drain.time_left() > Some(ms(5000)), "{report}");
+        assert!(report.is_clean() && self.drain.time_left() > Some(left * 2 / 3), "{report}");
+    }
+
+    /// Begins the stop if it has not begun, and gives the time to the cut.
+    fn shutdown_now(&self) -> Duration {
+        self.shutdown.stop("test");
+        self.drain.time_left().unwrap()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Endless streams and WebSockets.
+//! Streams and WebSockets that know of the drain.
 
 use std::convert::Infallible;
 use std::io::Read;
@@ -12,8 +12,8 @@ use http::Request;
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tower_drain::Phase;
 use tower_drain::http::Endless;
+use tower_drain::{Phase, Server};
 
 use crate::common::client::{
     PREFACE, frames, http2_get, http2_read, read_head, read_rest, upgrade,
@@ -24,7 +24,7 @@ use crate::rig::{Rig, brisk, cut_names, everywhere, hasty, ms};
 /// A close frame from the server starts with this.
 const CLOSE: u8 = 0x88;
 /// A masked text frame that says "hi".
-const HI: &[u8] = b"\x81\x82\0\0\0\0hi";
+pub const HI: &[u8] = b"\x81\x82\0\0\0\0hi";
 
 /// Adds routes that send as fast as they can, until they are dismissed.
 pub fn with_floods(rig: &Rig) -> Router {
@@ -113,7 +113,7 @@ fn a_websocket_over_http2_whose_output_waits_on_flow_control_is_reported() {
     everywhere(async |setup| {
         let rig = Rig::new(setup, hasty());
         let app = with_floods(&rig);
-        let rig = rig.serve(app, |server| server).await;
+        let rig = rig.serve(app, Server::http2_websockets).await;
         let _unread = websocket_over_http2(&rig, "/ws-flood").await;
         // hyper does not show that the handler has ended while its output is still waiting.
         assert_eq!(cut_names(&rig.report().await), ["CONNECT /ws-flood"]);
@@ -123,7 +123,7 @@ fn a_websocket_over_http2_whose_output_waits_on_flow_control_is_reported() {
 #[test]
 fn websockets_on_both_protocols_count_and_get_their_close_frames() {
     everywhere(async |setup| {
-        let rig = Rig::start(setup, brisk()).await;
+        let rig = Rig::start_with(setup, brisk(), Server::http2_websockets).await;
         let mut first = rig.connect().await;
         upgrade(&mut first, "/ws").await;
         let (mut output, mut second) = websocket_over_http2(&rig, "/ws").await;
@@ -141,14 +141,34 @@ fn websockets_on_both_protocols_count_and_get_their_close_frames() {
 #[test]
 fn websockets_that_ignore_the_stop_are_cut_and_named() {
     everywhere(async |setup| {
-        let rig = Rig::start(setup, hasty()).await;
+        let rig = Rig::start_with(setup, hasty(), Server::http2_websockets).await;
         let mut first = rig.connect().await;
         upgrade(&mut first, "/ws-job").await;
+        first.write_all(HI).await.unwrap();
         let _second = websocket_over_http2(&rig, "/ws-job").await;
         rig.stop_until(Phase::Draining).await;
         let report = rig.report().await;
         let mut names = cut_names(&report);
         names.sort();
         assert_eq!(names, ["CONNECT /ws-job", "GET /ws-job"]);
+    });
+}
+
+#[test]
+fn an_age_limit_moves_endless_streams_and_marked_websockets() {
+    everywhere(async |setup| {
+        let rig =
+            Rig::start_with(setup, brisk(), |server| server.max_connection_age(ms(300))).await;
+        let (mut first, client, mut socket) =
+            (rig.open("/events").await, rig.http2().await, rig.connect().await);
+        let second = http2_get(&client, "/events").await.unwrap().into_body();
+        upgrade(&mut socket, "/marked/ws").await;
+        let mut stream = Vec::new();
+        while !stream.ends_with(b"\r\n0\r\n\r\n") {
+            stream.push(soon(first.read_u8()).await.unwrap());
+            assert!(stream.len() < 2000, "the stream goes on");
+        }
+        http2_read(second).await.unwrap();
+        assert_eq!(soon(socket.read_u8()).await.unwrap(), CLOSE);
     });
 }

@@ -1,0 +1,104 @@
+//! Request bodies that are read after their response, or never.
+
+use axum::body::Body;
+use axum::routing::post;
+use bytes::Bytes;
+use http::Request;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tower_drain::{Budget, Phase};
+
+use crate::common::client::{read_response, send};
+use crate::common::soon;
+use crate::rig::{Io, Rig, Setup, brisk, cut_names, everywhere, hasty, ms};
+
+/// `/late` answers at once, and reads on in a plain task. The head's timeout is short.
+async fn start(setup: Setup, budget: Budget) -> (Rig, mpsc::UnboundedReceiver<Option<usize>>) {
+    let (rig, (tell, lengths)) = (Rig::new(setup, budget), mpsc::unbounded_channel());
+    let late = async move |body: Body| {
+        tokio::spawn(async move {
+            tell.send(axum::body::to_bytes(body, usize::MAX).await.ok().map(|it| it.len()))
+        });
+    };
+    let app = rig.app().route("/late", post(late));
+    (rig.serve(app, |server| server.head_timeout(ms(1000))).await, lengths)
+}
+
+async fn begin_post(client: &mut Io, path: &str, length: usize, sent: usize) {
+    let head = format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n");
+    client.write_all(&[head.as_bytes(), &vec![b'x'; sent]].concat()).await.unwrap();
+    client.flush().await.unwrap();
+}
+
+async fn begin_on_both(rig: &Rig) -> (Io, h2::SendStream<Bytes>) {
+    let mut first = rig.connect().await;
+    begin_post(&mut first, "/late", 3, 1).await;
+    assert_eq!(read_response(&mut first).await.unwrap().0, 200);
+    let request = Request::post("http://test/late").body(()).unwrap();
+    let (response, mut second) = rig.http2().await.send_request(request, false).unwrap();
+    second.send_data("x".into(), false).unwrap();
+    assert_eq!(soon(response).await.unwrap().status(), 200);
+    (first, second)
+}
+
+#[test]
+fn an_upload_that_outlives_its_response_is_read_whole_before_the_hooks() {
+    everywhere(async |setup| {
+        let (rig, mut lengths) = start(setup, brisk()).await;
+        let (mut first, mut second) = begin_on_both(&rig).await;
+        first.write_all(b"x").await.unwrap();
+        // Each pause is longer than a head may take, and than an idle client is kept in a stop.
+        sleep(ms(1500)).await;
+        rig.stop_until(Phase::Draining).await;
+        sleep(ms(1500)).await;
+        assert_eq!(rig.drain.phase(), Phase::Draining);
+        first.write_all(b"x").await.unwrap();
+        second.send_data("xx".into(), true).unwrap();
+        assert_eq!([soon(lengths.recv()).await, soon(lengths.recv()).await], [Some(Some(3)); 2]);
+        rig.expect_clean().await;
+    });
+}
+
+#[test]
+fn one_that_outlasts_the_deadline_is_reported() {
+    everywhere(async |setup| {
+        let (rig, _lengths) = start(setup, hasty()).await;
+        let _stalled = begin_on_both(&rig).await;
+        let report = rig.report().await;
+        assert_eq!((cut_names(&report), report.cut()[0].count()), (vec!["request not read"], 2));
+    });
+}
+
+#[test]
+fn an_ignored_body_or_a_stray_line_end_does_not_get_an_idle_connection_closed() {
+    everywhere(async |setup| {
+        let ((rig, mut lengths), mut clients) = (start(setup, brisk()).await, Vec::new());
+        for (path, size) in [("/deny", 100), ("/deny", 6000), ("/late", 20_000), ("/echo", 5)] {
+            let mut client = rig.connect().await;
+            begin_post(&mut client, path, size, size).await;
+            read_response(&mut client).await.unwrap();
+            clients.push(client);
+        }
+        assert_eq!(soon(lengths.recv()).await, Some(Some(20_000)));
+        clients[3].write_all(b"\r\n").await.unwrap();
+        // This one's timeout shows that the others have had theirs.
+        let mut silent = rig.connect().await;
+        let _ = crate::common::client::read_rest(&mut silent).await;
+        sleep(ms(300)).await;
+        for (nth, client) in clients.iter_mut().enumerate() {
+            send(client, "/").await;
+            assert_eq!(read_response(client).await.ok().map(|it| it.0), Some(200), "client {nth}");
+        }
+    });
+}
+
+#[test]
+fn a_client_that_reads_only_after_its_upload_gets_an_early_answer_while_serving() {
+    everywhere(async |setup| {
+        let rig = Rig::start(setup, brisk()).await;
+        let mut client = rig.connect().await;
+        soon(begin_post(&mut client, "/deny", 16 << 20, 16 << 20)).await;
+        assert_eq!(read_response(&mut client).await.unwrap().0, 403);
+    });
+}
