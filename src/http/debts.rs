@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use crate::Guard;
-use crate::drain::{Instant, Link, LinkKind, Name, State};
+use crate::drain::{Instant, Name, State};
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +60,7 @@ pub(crate) struct Upgrade {
 }
 
 pub(crate) struct Debts {
-    link: Link,
+    state: Arc<State>,
     counts: [AtomicUsize; Debt::Exempt as usize + 1],
     flags: [AtomicBool; Flag::Watched as usize + 1],
     /// When the connection reaches its maximum age.
@@ -72,7 +72,7 @@ pub(crate) struct Debts {
 impl Debts {
     pub(crate) fn new(state: &Arc<State>, expires_at: Option<Instant>) -> Self {
         Self {
-            link: Link::new(state, LinkKind::Connection),
+            state: state.clone(),
             counts: Default::default(),
             flags: Default::default(),
             expires_at,
@@ -83,7 +83,7 @@ impl Debts {
 
     #[inline]
     pub(crate) fn state(&self) -> &Arc<State> {
-        self.link.state()
+        &self.state
     }
 
     #[inline]

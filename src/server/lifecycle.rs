@@ -150,6 +150,8 @@ pub(super) struct Lifecycle {
     uploads: Option<Hold>,
     watcher: Watcher,
     alarm: Alarm,
+    /// The exit waits for this. It is not in what handlers share, because they may keep that.
+    _open: Link,
 }
 
 impl Limits {
@@ -179,6 +181,7 @@ impl Lifecycle {
             uploads: None,
             watcher: Watcher::new(state),
             alarm: Alarm::default(),
+            _open: Link::new(state, LinkKind::Connection),
             wire,
             debts,
         }
