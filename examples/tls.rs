@@ -1,4 +1,5 @@
-//! HTTPS, from the PEM files that `CERT` and `KEY` name. To try it:
+//! HTTPS, from the PEM files that `CERT` and `KEY` name. It serves them anew when they are renewed.
+//! To try it:
 //!
 //! ```text
 //! openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out cert.pem
