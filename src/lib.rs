@@ -139,14 +139,19 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// Runs the code in the README and the docs as tests.
 #[cfg(all(
     doctest,
+    unix,
     feature = "axum",
+    feature = "restart",
     feature = "retry",
     feature = "tls",
+    feature = "tokio-util",
     feature = "tonic",
     feature = "worker"
 ))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/servers.md")]
+#[doc = include_str!("../docs/services.md")]
+#[doc = include_str!("../docs/one-host.md")]
 #[doc = include_str!("../docs/stock.md")]
 #[doc = include_str!("../docs/testing.md")]
 #[doc = include_str!("../docs/workers.md")]

@@ -145,28 +145,36 @@ const MAX_WINDOW: Duration = Duration::from_secs(30);
 /// In maintenance, this pause keeps a client that comes straight back from spinning.
 const MAINTENANCE_PAUSE: Duration = Duration::from_millis(600);
 
-/// When the streams of a stop began to leave, and over how long. The first to book fixes that.
+/// The window in which the streams of a stop leave. The first to book fixes it.
 #[derive(Default)]
-pub(super) struct Departures(Mutex<Option<(Instant, Duration)>>);
+pub(super) struct Departures {
+    window: Mutex<Option<(Instant, Duration)>>,
+    booked: AtomicU32,
+}
 
 impl State {
     /// When the calling stream should leave, or `None` for at once.
     fn book_departure(&self) -> Option<Instant> {
-        static BOOKED: AtomicU32 = AtomicU32::new(0);
-        let (opens, length) = match self.closing_root() {
+        let owner = self.closing_root();
+        let (opens, length) = match owner {
             Some(owner) if !owner.has_timers() => return None,
-            Some(owner) => {
-                *owner.departures().0.lock().get_or_insert_with(|| (Instant::now(), owner.window()))
-            }
+            Some(owner) => *owner
+                .departures()
+                .window
+                .lock()
+                .get_or_insert_with(|| (Instant::now(), owner.window())),
             // Maintenance can come many times, so it keeps no window.
             None => (Instant::now() + MAINTENANCE_PAUSE, self.window()),
         };
-        Some(opens + scatter(length, BOOKED.fetch_add(1, Relaxed)))
+        Some(
+            opens
+                + scatter(length, owner.unwrap_or(self).departures().booked.fetch_add(1, Relaxed)),
+        )
     }
 
     /// When the last stream of a stop will have been told to leave, if one has booked.
     pub(crate) fn last_departure(&self) -> Option<Instant> {
-        self.closing_root()?.departures().0.lock().map(|(opens, length)| opens + length)
+        self.closing_root()?.departures().window.lock().map(|(opens, length)| opens + length)
     }
 
     /// How long it would take to tell every stream to leave, from now.

@@ -24,8 +24,8 @@ use crate::socket::side::{HTTP2_PREFACE, starts_a_request};
 use crate::socket::timeouts::LingerTimeouts;
 use crate::{BoxError, Wait};
 
-/// Nearly every first request fits in this, and so takes one read.
-const FIRST_READ: usize = 4096;
+/// This is the size of hyper's own first read.
+const FIRST_READ: usize = 8192;
 
 /// What all the connections of a server share.
 pub(super) struct Config {
@@ -76,6 +76,7 @@ async fn greet(lifecycle: &mut Lifecycle, config: &Config) -> Option<(TokioIo<Tr
     }
     config.handshake.describe_peer(&lifecycle.wire, &mut peer);
 
+    let mut io = Transport::new(io);
     let mut first = Vec::new();
     let read_first = async {
         first.reserve_exact(FIRST_READ);
@@ -89,7 +90,8 @@ async fn greet(lifecycle: &mut Lifecycle, config: &Config) -> Option<(TokioIo<Tr
     log_error(drive(lifecycle, pin!(read_first), |_| ()).await?)?;
     let is_http2 = config.protocols.serves_http2 && first.starts_with(HTTP2_PREFACE);
     lifecycle.protocol = if is_http2 { Protocol::Http2 } else { Protocol::Http1 };
-    Some((TokioIo::new(Transport::new(io, Bytes::from(first))), peer))
+    io.put_back(Bytes::from(first));
+    Some((TokioIo::new(io), peer))
 }
 
 /// Polls `future` until it ends, or until the lifecycle ends the connection.
@@ -140,19 +142,15 @@ async fn finish(lifecycle: &mut Lifecycle) {
     let is_stopping = state.status().is_stopping();
     let timeouts = match lifecycle.protocol {
         _ if !(is_stopping || is_retired || lifecycle.may_be_sending) => LingerTimeouts::NONE,
-        Protocol::Handshake | Protocol::Unknown => LingerTimeouts::AFTER_IDLING,
+        Protocol::Handshake => LingerTimeouts::AFTER_IDLING,
         Protocol::Http2 if is_bulk => LingerTimeouts::AFTER_BULK,
         _ if wire.is_closed() => LingerTimeouts::NONE,
         Protocol::Http1 if !is_upgraded => LingerTimeouts::AFTER_RESPONSE,
-        Protocol::Http1 | Protocol::Http2 => LingerTimeouts::AFTER_IDLING,
+        _ => LingerTimeouts::AFTER_IDLING,
     };
     let is_request: Option<IsRequest> = match lifecycle.protocol {
         // A TLS client sends its request right behind the end of its handshake.
         Protocol::Handshake if wire.is_closed() && wire.written() > 0 => Some(|_| true),
-        Protocol::Unknown if wire.is_closed() && wire.written() > 0 => {
-            Some(|input| input.len() > TLS_ALERT)
-        }
-        Protocol::Unknown => Some(starts_a_request),
         Protocol::Http1 if !wire.is_closed() && !is_upgraded => Some(starts_a_request),
         _ => None,
     };
@@ -162,9 +160,6 @@ async fn finish(lifecycle: &mut Lifecycle) {
         Linger { written: wire.written(), owed, close, timeouts, is_request }.run(io, state).await;
     }
 }
-
-/// A record that closes a TLS session is no longer than this, and one with a request is.
-const TLS_ALERT: usize = 31;
 
 /// An HTTP/2 client may pause for any time with a response in its buffers, and then sends window
 /// updates, which a closed socket would answer with a reset. While serving there is no hurry.

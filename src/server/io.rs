@@ -257,8 +257,12 @@ pub(super) struct Transport {
 }
 
 impl Transport {
-    pub(super) fn new(io: Accepted, unread: Bytes) -> Self {
-        Self { io, unread: Some(unread), is_shut_down: false }
+    pub(super) fn new(io: Accepted) -> Self {
+        Self { io, unread: None, is_shut_down: false }
+    }
+
+    pub(super) fn put_back(&mut self, input: Bytes) {
+        self.unread = Some(input);
     }
 
     #[cold]

@@ -528,16 +528,14 @@ impl Lifecycle {
         self.wire.close();
         self.admission = Admission::Over;
         self.stage = Stage::Closed { until: Instant::now() + LingerTimeouts::AFTER_IDLING.limit };
-        match self.protocol {
-            Protocol::Handshake | Protocol::Unknown => Step::End,
-            Protocol::Http1 | Protocol::Http2 => Step::PollAgain,
-        }
+        // A handshake cannot read on after the FIN.
+        if self.protocol == Protocol::Handshake { Step::End } else { Step::PollAgain }
     }
 
     fn wait_after_fin(&mut self, until: Instant) -> Step {
         let now = Instant::now();
         let has_unread =
-            || self.protocol == Protocol::Http1 && self.wire.peek().arrived > self.wire.read();
+            || self.protocol != Protocol::Http2 && self.wire.peek().arrived > self.wire.read();
         if now >= until && !has_unread() {
             return Step::End;
         }

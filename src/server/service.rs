@@ -162,6 +162,10 @@ impl http_body::Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        // If the response came first, hyper signals no end until the connection's next request.
+        if self.token.is_none() && self.body.is_end_stream() {
+            return Poll::Ready(None);
+        }
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let has_more =
             matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !self.body.is_end_stream();

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 /// Turns a hang into a failure.
 pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
-    tokio::time::timeout(Duration::from_secs(90), future).await.expect("waited in vain")
+    tokio::time::timeout(Duration::from_secs(60), future).await.expect("waited in vain")
 }
 
 /// Waits for a condition that has no event of its own.

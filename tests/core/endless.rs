@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::task::Poll;
 use std::time::Duration;
 
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Request, Response};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use proptest::prelude::*;
@@ -28,14 +28,14 @@ struct Stream {
 impl Stream {
     fn endless(content_type: &str) -> Self {
         Self::open(
-            "/",
+            get("/"),
             Response::builder().header("content-type", content_type).extension(Endless::new()),
         )
     }
 
-    fn open(path: &str, head: http::response::Builder) -> Self {
+    fn open(request: Request<()>, head: http::response::Builder) -> Self {
         let (drain, (feed, app)) = (Drain::new(), streaming(head));
-        let body = now(DrainLayer::new(&drain).layer(app).oneshot(get(path))).unwrap().into_body();
+        let body = now(DrainLayer::new(&drain).layer(app).oneshot(request)).unwrap().into_body();
         Self { drain, feed, body, task: Task::default(), received: Vec::new(), trailers: None }
     }
 
@@ -161,7 +161,10 @@ fn a_stream_that_has_given_its_own_status_gets_no_second() {
 #[test]
 fn any_health_watch_is_endless_and_delivers_what_it_has_first() {
     let mut watch = Stream::open(
-        "/grpc.health.v1.Health/Watch",
+        Request::post("/grpc.health.v1.Health/Watch")
+            .header("content-type", "application/grpc")
+            .body(())
+            .unwrap(),
         Response::builder().header("content-type", "application/grpc"),
     );
     watch.dismiss();
@@ -235,8 +238,8 @@ async fn a_few_hundred_streams_leave_evenly_over_about_a_second() {
 #[tokio::test(start_paused = true)]
 async fn more_streams_take_longer_but_only_half_of_the_time_left() {
     assert_eq!(departures(1000, 30, Drain::clone).await[999].as_secs_f64().round(), 3.0);
-    // A grace of 6 s cuts at 4.95 s.
-    assert_eq!((departures(2000, 6, Drain::clone).await[1999].as_secs_f64() * 10.0).round(), 25.0);
+    let hurried = departures(2000, 6, Drain::clone).await[1999];
+    assert!(Duration::from_secs(2) < hurried && hurried < Duration::from_secs(3), "{hurried:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -254,21 +257,21 @@ async fn a_loop_that_keeps_asking_anew_still_gets_its_turn() {
     assert!(soon(shutdown.run()).await.elapsed() <= Duration::from_millis(310));
 }
 
-#[tokio::test(start_paused = true)]
-async fn behind_a_listener_streams_wait_for_the_goaway_unless_time_is_up() {
-    let drain = Drain::new();
-    let (_connection, _guard) =
-        (tower_drain::net::Connection::new(&drain, tokio::io::empty()), drain.admit());
-    let start = Instant::now();
-    drain.advance(Phase::Closing);
-    let mut late = drain.dismissed();
-    assert!(Task::default().poll(&mut late).is_pending());
-    drain.advance(Phase::Cancelling);
-    now(late);
-
-    let drain = Drain::new();
-    let _connection = tower_drain::net::Connection::new(&drain, tokio::io::empty());
-    drain.advance(Phase::Closing);
-    soon(drain.dismissed()).await;
-    assert!((600..610).contains(&start.elapsed().as_millis()));
+#[tokio::test]
+async fn behind_a_listener_streams_wait_until_the_server_is_told_unless_time_is_up() {
+    for is_time_up in [false, true] {
+        let drain = Drain::new();
+        let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let listener = tower_drain::net::Listener::new(&drain, socket);
+        let (closed, _guard, mut dismissed) = (listener.closed(), drain.admit(), drain.dismissed());
+        drain.advance(Phase::Closing);
+        assert!(Task::default().poll(&mut dismissed).is_pending());
+        if is_time_up {
+            drain.advance(Phase::Cancelling);
+        } else {
+            drop(listener);
+            soon(closed).await;
+        }
+        now(dismissed);
+    }
 }

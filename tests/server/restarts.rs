@@ -126,7 +126,7 @@ fn a_tonic_client_repeats_a_refused_call_but_not_a_cut_one() {
             new.cut();
         };
         let (result, ()) = tokio::join!(soon(client.oneshot(tonic::Request::new(999_000))), cut);
-        assert_eq!(result.unwrap_err().code(), tonic::Code::Unavailable);
+        assert_eq!(result.unwrap_err().code(), tonic::Code::Internal);
         assert_eq!(tries.get(), 4, "one more refusal, and the cut call");
     });
 }

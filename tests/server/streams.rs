@@ -158,10 +158,10 @@ fn websockets_that_ignore_the_stop_are_cut_and_named() {
 fn an_age_limit_moves_endless_streams_and_marked_websockets() {
     everywhere(async |setup| {
         let rig =
-            Rig::start_with(setup, brisk(), |server| server.max_connection_age(ms(300))).await;
-        let (mut first, client, mut socket) =
-            (rig.open("/events").await, rig.http2().await, rig.connect().await);
-        let second = http2_get(&client, "/events").await.unwrap().into_body();
+            Rig::start_with(setup, brisk(), |server| server.max_connection_age(ms(2000))).await;
+        let second = http2_get(&rig.http2().await, "/events").await.unwrap().into_body();
+        let mut first = rig.open("/events").await;
+        let mut socket = rig.connect().await;
         upgrade(&mut socket, "/marked/ws").await;
         let mut stream = Vec::new();
         while !stream.ends_with(b"\r\n0\r\n\r\n") {

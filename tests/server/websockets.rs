@@ -78,6 +78,7 @@ fn a_plain_websocket_is_closed_just_before_the_cut_and_cleanly_if_its_client_wai
         rig.stop_until(Phase::Cancelling).await;
         assert_eq!(rig.drain.in_flight(), 2, "one was closed before the notice");
         answered.write_all(PONG).await.unwrap();
+        assert_eq!(frame(&mut answered).await.0, PONG[0], "the handler echoes it");
         tokio::join!(leave(silent), leave(answered));
         let report = rig.report().await;
         assert!(report.is_clean() && (report.dismissed(), report.finished()) == (2, 0), "{report}");
