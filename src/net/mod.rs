@@ -36,8 +36,3 @@ pub use self::axum::{AxumListener, WithConnectInfo};
 pub use self::connection::Connection;
 pub use self::listener::{Closed, Handover, Listener};
 pub use crate::socket::accept::Accept;
-
-#[cfg(feature = "axum")]
-pub(crate) mod stock {
-    pub(crate) use super::prepare_router;
-}

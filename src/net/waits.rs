@@ -136,6 +136,11 @@ impl Waits {
         let is_vouched_for = is_drained && status.is_gated() && state.linked(LinkKind::Routed) == 0;
         let (wait, progress) = match (claim, &traffic.wire) {
             (Claim::Endless, _) if status.has_notice_of_cut() => return Poll::Ready(()),
+            // It is not dismissed until the server has been told to shut down.
+            (Claim::Endless, _) if state.linked(LinkKind::Untold) > 0 => {
+                self.alarm.ring_by(Instant::now() + schedule.idle_wait());
+                return Poll::Pending;
+            }
             (Claim::Endless, _) => (peer_wait(&schedule), traffic.written),
             (Claim::Exempt, _) if is_drained => (peer_wait(&schedule), 0),
             (Claim::Nothing, Wire::Http2(_)) if self.intake == Intake::Admitted => {
@@ -155,7 +160,7 @@ impl Waits {
         self.leaving.take_if(|&mut (before, mark, _)| (before, mark) != (claim, progress));
         let mut since = self.leaving.get_or_insert((claim, progress, Instant::now())).2;
         if claim == Claim::Endless {
-            since = since.max(state.last_departure().unwrap_or(since));
+            since = since.max(state.last_departure().unwrap_or(since + state.departure_time()));
         }
         ready!(self.alarm.wait_until(since + wait));
         if claim != Claim::Nothing || traffic.is_blocked {

@@ -8,7 +8,6 @@ mod address;
 mod app;
 mod builder;
 mod connection;
-mod error;
 #[cfg(feature = "tonic")]
 mod grpc;
 mod handshake;
@@ -25,7 +24,6 @@ mod websocket;
 pub use self::address::Bind;
 pub use self::app::App;
 pub use self::builder::Server;
-pub use self::error::StartError;
 pub use self::io::Accepted;
 pub use self::listen::Serving;
 pub use self::protocols::{Executor, Protocols};

@@ -39,18 +39,4 @@ impl Alarm {
             cx.waker().wake_by_ref();
         }
     }
-
-    /// If `deadline` has not passed, the next [`set`](Self::set) rings no later than that.
-    pub(crate) fn has_passed(&mut self, deadline: Instant) -> bool {
-        let has_passed = Instant::now() >= deadline;
-        if !has_passed {
-            self.ring_by(deadline);
-        }
-        has_passed
-    }
-
-    /// Has the task woken at the earliest deadline that was asked about since the last call.
-    pub(crate) fn set(&mut self, cx: &mut Context<'_>) {
-        self.arm(cx);
-    }
 }

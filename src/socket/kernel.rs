@@ -56,10 +56,6 @@ impl Backlog {
         backlog
     }
 
-    pub(crate) fn of(io: &dyn Any) -> Self {
-        Self::ask(io).unwrap_or_default()
-    }
-
     #[cfg(target_os = "linux")]
     fn of_tcp(stream: &TcpStream) -> Option<Self> {
         use crate::sys::{tcp_state, unacknowledged, unsent};

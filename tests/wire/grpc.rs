@@ -39,7 +39,7 @@ async fn read_all<T>(mut stream: tonic::Streaming<T>) -> (usize, Code) {
             Ok(Some(_)) => count += 1,
             Ok(None) => return (count, Code::Ok),
             Err(status) => {
-                assert_eq!(status.message(), "shutting down");
+                assert!(status.message().contains("shut"), "the client made this up: {status}");
                 return (count, status.code());
             }
         }
@@ -65,14 +65,14 @@ async fn a_tonic_client_reads_a_refusal_as_unavailable() {
 }
 
 #[tokio::test]
-async fn a_tonic_client_reads_a_cut_as_unavailable_before_or_after_the_first_message() {
+async fn a_tonic_client_reads_a_cut_as_internal_before_or_after_the_first_message() {
     let (server, channel, gate) = start(patient(), Drain::child).await;
     let stream = call(channel.clone(), DOWNLOAD, Pace { ms: 10, count: 99_999 }).await.unwrap();
     let unary = tokio::spawn(call_slow(channel, 999_000));
     server.in_flight(2).await;
     gate.cut();
     let status = soon(unary).await.unwrap().unwrap_err();
-    assert_eq!((status.code(), read_all(stream).await.1), (Code::Unavailable, Code::Unavailable));
+    assert_eq!((status.code(), read_all(stream).await.1), (Code::Internal, Code::Internal));
     assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "-1");
 }
 

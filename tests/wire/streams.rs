@@ -1,16 +1,17 @@
 use std::time::Duration;
 
 use axum::extract::WebSocketUpgrade;
+use axum::response::sse::{Event, Sse};
 use axum::routing::get;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower_drain::Phase;
-use tower_drain::http::DrainLayer;
+use tower_drain::http::{DrainLayer, Endless};
 use tower_drain::shutdown::WorkKind;
 
 use crate::common::client::{self, read_head, read_response, read_rest, send, upgrade};
 use crate::common::examples::routes::routes;
 use crate::idle::cut;
-use crate::server::{Server, on_both, settle};
+use crate::server::{Server, bind, on_both, settle};
 
 #[tokio::test(start_paused = true)]
 async fn a_finite_event_stream_runs_to_its_end() {
@@ -98,4 +99,24 @@ async fn a_websocket_belongs_to_the_drain_of_its_layer() {
     tenant.cut();
     assert!(read_rest(&mut socket).await.unwrap().is_empty());
     assert_eq!([tenant.phase(), server.drain.phase()], [Phase::Drained, Phase::Serving]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_stream_is_not_taken_for_stalled_while_a_server_has_yet_to_be_told() {
+    let quiet = async || {
+        let events = futures_util::stream::pending::<std::io::Result<Event>>();
+        (axum::Extension(Endless::new()), Sse::new(events))
+    };
+    let server = Server::in_memory_with(|drain| {
+        axum::Router::new().route("/", get(quiet)).layer(DrainLayer::new(drain))
+    });
+    let closed = bind(&server.drain).await.0.closed();
+    let mut client = server.connect();
+    send(&mut client, "/").await;
+    read_head(&mut client).await.unwrap();
+    server.stop_until(Phase::Closing).await;
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    closed.await;
+    assert!(read_rest(&mut client).await.unwrap().ends_with(b"0\r\n\r\n"));
+    server.expect_clean().await;
 }
