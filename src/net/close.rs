@@ -5,14 +5,12 @@ use std::io::Read;
 
 use super::http2::Http2;
 use super::traffic::{Claim, Response, Traffic, Wire};
-use super::uncounted::UNCOUNTED;
-use super::waits::Waits;
+use super::waits::{UNCOUNTED, Waits};
 use crate::Phase;
 use crate::drain::{Event, State, WorkKind};
-use crate::socket::kernel;
 use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger, UNDELIVERED};
-use crate::socket::side::starts_a_request;
 use crate::socket::timeouts::LingerTimeouts;
+use crate::socket::{kernel, starts_a_request};
 
 const REFUSAL: &[u8] =
     b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\ndrain-refused: 1\r\n\

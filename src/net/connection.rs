@@ -14,12 +14,11 @@ use tokio::sync::watch;
 
 use super::close;
 use super::traffic::{Claim, Response, Traffic, Wire};
-use super::uncounted::Uncounted;
-use super::waits::{Intake, Waits};
+use super::waits::{Intake, Uncounted, Waits};
 use crate::drain::{Link, LinkKind, State, Watcher};
 use crate::http::Inbox;
+use crate::socket::cut_error;
 use crate::socket::kernel::Io;
-use crate::socket::side::{Side, cut_error};
 use crate::sync::Arc;
 use crate::{Drain, Phase};
 
@@ -164,6 +163,13 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + fmt::Debug + 'static> fmt::Debu
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connection").field("io", self.get_ref()).finish_non_exhaustive()
     }
+}
+
+/// An upgraded connection may be split between two tasks, so each direction waits by itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Read,
+    Write,
 }
 
 /// All of a connection that does not depend on its type of IO.

@@ -26,7 +26,6 @@ mod listener;
 #[cfg(feature = "tonic")]
 mod tonic;
 mod traffic;
-pub(crate) mod uncounted;
 mod waits;
 
 #[cfg(feature = "axum")]

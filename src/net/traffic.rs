@@ -7,7 +7,7 @@ use super::http2::Http2;
 use crate::Guard;
 use crate::drain::Watcher;
 use crate::http::Notice;
-use crate::socket::side::HTTP2_PREFACE as PREFACE;
+use crate::socket::HTTP2_PREFACE as PREFACE;
 use crate::sync::Arc;
 
 #[derive(Default)]

@@ -1,17 +1,17 @@
 //! A connection's waits during a stop: for its input to be read, and for its client to leave.
 
 use std::any::Any;
-use std::task::{Poll, ready};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
-use tokio::time::Instant;
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::http2::Http2;
 use super::traffic::{Claim, Traffic, Wire};
 use crate::Phase;
-use crate::drain::{LinkKind, State};
-use crate::socket::alarm::Alarm;
+use crate::drain::{Hold, LinkKind, Name, State, Status, WorkKind};
 use crate::socket::kernel;
-use crate::socket::timeouts::{LAST_WRITE, peer_wait};
+use crate::socket::timeouts::{Alarm, EXEMPT_WAIT, LAST_WRITE, peer_wait};
 
 /// How far a connection has come with the requests that had arrived. HTTP/1 skips from `Read` to
 /// `Admitted`.
@@ -180,6 +180,58 @@ impl Waits {
             Poll::Ready(())
         } else {
             Poll::Pending
+        }
+    }
+}
+
+pub(super) const UNCOUNTED: Name =
+    (WorkKind::Request, std::borrow::Cow::Borrowed("not counted by a DrainLayer"));
+
+/// Keeps the hooks from running under a connection's request, whether or not a layer counts it.
+///
+/// The connection cannot tell such a request from an exempt one. So when no counted work is left it
+/// has the layers drop their exempt requests, and whatever still runs after that was never seen.
+#[derive(Default)]
+pub(super) struct Uncounted {
+    hold: Option<Hold>,
+    check: Option<Pin<Box<Sleep>>>,
+}
+
+impl Uncounted {
+    #[inline]
+    pub(super) fn hold(&mut self, state: &State) {
+        if self.hold.is_none() {
+            self.hold = state.hold();
+        }
+    }
+
+    pub(super) fn release(&mut self) {
+        *self = Self::default();
+    }
+
+    /// Call this during a stop, while a request is running.
+    pub(super) fn watch(&mut self, state: &State, cx: &mut Context<'_>) {
+        if !state.status().reached(Phase::Draining) {
+            return;
+        }
+        let check = self.check.get_or_insert_with(|| Box::pin(sleep(EXEMPT_WAIT)));
+        while check.as_mut().poll(cx).is_ready() {
+            check.as_mut().reset(Instant::now() + EXEMPT_WAIT);
+            if !state.is_idle() {
+                continue;
+            }
+            if state.linked(LinkKind::Exempt) > 0 {
+                state.raise(Status::EVICTING);
+            } else if self.hold.is_some()
+                && state.linked(LinkKind::Routed) == 0
+                && state.flag(Status::WARNED)
+            {
+                crate::log::warn(
+                    "the stop is waiting for an upload that outlives its response, or for a request \
+                     that no DrainLayer counts; put the layer around the whole router, after \
+                     every route and merge, or use Shutdown::serve",
+                );
+            }
         }
     }
 }

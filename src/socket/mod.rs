@@ -1,9 +1,32 @@
 //! What any server has to do with a socket so that closing it loses nothing.
 
 pub(crate) mod accept;
-pub(crate) mod alarm;
 pub(crate) mod kernel;
 pub(crate) mod linger;
 pub(crate) mod queue;
-pub(crate) mod side;
 pub(crate) mod timeouts;
+
+use std::io;
+
+pub(crate) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+/// What an operation fails with, once the stop has ended the connection.
+#[cold]
+pub(crate) fn cut_error() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, "the connection was ended by a shutdown")
+}
+
+/// Whether `input` starts with a method and a space, as a request does and the rest of an upload
+/// hardly ever does.
+pub(crate) fn starts_a_request(input: &[u8]) -> bool {
+    let method = input.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
+    method >= 3 && input.get(method) == Some(&b' ')
+}
+
+pub(crate) mod alarm {
+    pub(crate) use super::timeouts::Alarm;
+}
+
+pub(crate) mod side {
+    pub(crate) use super::{HTTP2_PREFACE, cut_error, starts_a_request};
+}

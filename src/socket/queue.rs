@@ -10,9 +10,8 @@ use socket2::Socket;
 use tokio::time::Instant;
 
 use super::accept::{Accepted, Options, Source};
-use super::alarm::Alarm;
 use super::kernel::{self, handshakes};
-use super::timeouts::KERNEL_CHECK;
+use super::timeouts::{Alarm, KERNEL_CHECK};
 use crate::drain::{Event, Link, LinkKind, State, Status, Until, WorkKind};
 use crate::{Phase, Wait};
 
