@@ -81,7 +81,7 @@ fn an_idle_endless_stream_ends_at_closing_and_not_before() {
 #[test]
 fn a_stream_without_the_mark_runs_on() {
     let mut stream = Stream::open(
-        "/",
+        get("/"),
         Response::builder().header("content-type", "text/event-stream").extension("another"),
     );
     stream.drain.start();
@@ -112,7 +112,7 @@ fn other_streams_end_after_a_chunk_and_compressed_ones_fail() {
         let head = Response::builder()
             .header("content-type", "text/event-stream")
             .header("content-encoding", encoding);
-        Stream::open("/", head.extension(Endless::new()))
+        Stream::open(get("/"), head.extension(Endless::new()))
     };
     for (mut stream, ends) in [(Stream::endless("audio/ogg"), true), (encoded("identity"), false)] {
         assert!(!stream.pass(b"ab"));
