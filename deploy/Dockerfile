@@ -2,7 +2,7 @@
 FROM rust:1-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --all-features --example axum_service --example postgres_worker
+RUN cargo build --release --locked --workspace --all-features --example axum_service --example postgres_worker
 
 FROM debian:bookworm-slim
 COPY --from=build /src/target/release/examples/axum_service /usr/local/bin/web
