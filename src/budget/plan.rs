@@ -9,13 +9,6 @@ use super::settings::{Budget, DELAY_VARIABLE, GRACE_VARIABLE, Origin};
 use super::{DEFAULT_GRACE, LONGEST, MIN_GRACE, MIN_SHARE, PROPER_GRACE, SetupError};
 use crate::drain::Schedule;
 
-/// Whose stop it is. Only that of a process is bound by a platform and set by variables.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scope {
-    Process,
-    Embedded,
-}
-
 /// A budget with every time known and checked.
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
@@ -134,11 +127,10 @@ impl Plan {
         })
     }
 
-    /// How long to wait for plain tasks that show no progress. Those of a host program may be
-    /// anybody's, and do not end with this stop.
-    pub(crate) fn patience(&self, scope: Scope) -> Duration {
+    /// How long to wait for plain tasks that show no progress.
+    pub(crate) fn patience(&self) -> Duration {
         let share = self.grace.map_or(DEFAULT_GRACE, |grace| grace.min(DEFAULT_GRACE)) / 6;
-        self.untracked.unwrap_or(if scope == Scope::Process { share } else { Duration::ZERO })
+        self.untracked.unwrap_or(share)
     }
 
     pub(crate) fn without_delay(&self) -> Self {
@@ -326,10 +318,10 @@ mod tests {
     }
 
     #[test]
-    fn a_process_waits_for_plain_tasks_for_a_share_of_its_grace() {
+    fn plain_tasks_are_awaited_for_a_share_of_the_grace() {
         for (environment, seconds) in [("DRAIN_GRACE=12", 2), ("", 5), ("DRAIN_GRACE=unbounded", 5)]
         {
-            let patience = plan(Budget::new(), environment).unwrap().patience(Scope::Process);
+            let patience = plan(Budget::new(), environment).unwrap().patience();
             assert_eq!(patience, Duration::from_secs(seconds), "{environment}");
         }
     }

@@ -118,8 +118,8 @@ impl Budget {
     /// Sets how long to wait for the tasks of a plain `tokio::spawn` while no request comes and no
     /// task ends. Zero turns off both the wait and the [count](crate::Report::untracked).
     ///
-    /// The default is a sixth of the grace, and at most 5 s. It is zero for a `Shutdown` that does
-    /// not [catch the signals](crate::Shutdown::with_signals), whose runtime is some other code's.
+    /// The default is a sixth of the grace, and at most 5 s. Turn it off if the runtime outlives the
+    /// stop and runs other code. A [child](crate::Shutdown::child) leaves the wait to its parent.
     pub fn untracked(self, untracked: Duration) -> Self {
         Self { untracked: Some(untracked), ..self }
     }

@@ -143,16 +143,6 @@ impl Guard {
         }
     }
 
-    /// Releases work that got to its proper end, even if the cut has passed.
-    pub(crate) fn complete(mut self) {
-        self.mark_complete();
-    }
-
-    /// Records the work as finished now, whenever the guard is dropped.
-    pub(crate) fn mark_complete(&mut self) {
-        self.mark(Event::Finished);
-    }
-
     /// Records now what became of the work, whenever the guard is dropped.
     pub(crate) fn mark(&mut self, outcome: Event) {
         self.record_as(|state, _| state.record(outcome));
@@ -161,11 +151,6 @@ impl Guard {
     /// Records the work as lost now, even if the cut has not come.
     pub(crate) fn mark_lost(&mut self) {
         self.record_as(State::record_cut);
-    }
-
-    /// Releases work that was lost, even if the cut has not come.
-    pub(crate) fn abandon(mut self) {
-        self.mark_lost();
     }
 
     /// Releases a guard that was only there to name a wait.

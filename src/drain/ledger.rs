@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -139,8 +138,6 @@ pub(super) struct Ledger {
     pub(super) suspected: Names,
     /// Streams with no mark that the stop had to wait for, and then ended or cut.
     pub(super) unmarked: Names,
-    /// What would have saved the jobs in `cut`, if it is not a longer grace.
-    pub(super) remedy: OnceLock<String>,
     failures: Mutex<Vec<(String, String)>>,
 }
 
@@ -152,7 +149,6 @@ pub(crate) struct Tally {
     pub(crate) running: BTreeMap<Name, usize>,
     pub(crate) cut: BTreeMap<Name, usize>,
     pub(crate) unmarked: BTreeMap<Name, usize>,
-    pub(crate) remedy: Option<String>,
     /// What failed, and why.
     pub(crate) failures: Vec<(String, String)>,
 }
@@ -191,7 +187,6 @@ impl Ledger {
         }
         self.cut.add_to(&mut tally.cut);
         self.unmarked.add_to(&mut tally.unmarked);
-        tally.remedy = tally.remedy.take().or_else(|| self.remedy.get().cloned());
         tally.failures.extend(self.failures.lock().iter().cloned());
     }
 }

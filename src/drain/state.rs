@@ -243,11 +243,6 @@ impl State {
         self.ledgers().for_each(|ledger| ledger.unmarked.record(name));
     }
 
-    /// Has the verdict give this advice for the jobs that were cut, in place of a longer grace.
-    pub(crate) fn record_remedy(&self, remedy: &str) {
-        self.ledgers().for_each(|ledger| _ = ledger.remedy.set(remedy.to_owned()));
-    }
-
     /// Makes the stops that are under way unclean.
     pub(super) fn record_panic(&self, name: Option<Name>) {
         let name = printable(&name.unwrap_or(UNNAMED).1, MAX_NAME);

@@ -5,7 +5,6 @@ use std::fmt;
 use std::process::{ExitCode, Termination};
 use std::time::Duration;
 
-use self::verdict::Advice;
 use crate::budget::parse::rounded;
 use crate::drain::{Counts, MAX_NAME, Name, NotReady, Phase, Tally, WorkKind, printable};
 
@@ -35,7 +34,9 @@ pub struct Report {
     failures: Vec<Failure>,
     hooks: Vec<HookReport>,
     #[cfg_attr(feature = "serde", serde(skip))]
-    advice: Advice,
+    unmarked: Vec<Work>,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    advice: Option<String>,
 }
 
 /// What the driver of a stop saw, beside what the drains counted.
@@ -64,7 +65,9 @@ impl Report {
         for (name, count) in std::mem::take(&mut tally.running) {
             *tally.cut.entry(name).or_default() += count;
         }
-        let advice = Advice::new(&tally, more_time);
+        // More time would not have ended a stream that has no end.
+        let is_unmarked = |(name, count)| tally.unmarked.get(name) >= Some(count);
+        let advice = more_time.filter(|_| !tally.cut.iter().all(is_unmarked));
         let failures: Vec<Failure> =
             tally.failures.into_iter().map(|(name, error)| Failure { name, error }).collect();
         let hooks_succeeded = hooks.iter().all(|hook| hook.outcome == HookOutcome::Succeeded);
@@ -79,6 +82,7 @@ impl Report {
             cut: Work::list(tally.cut),
             failures,
             hooks,
+            unmarked: Work::list(tally.unmarked),
             advice,
         }
     }

@@ -6,9 +6,9 @@ use std::fmt;
 
 use super::{HookOutcome, HookReport, Report, Snapshot, Work};
 use crate::budget::parse::rounded;
-use crate::budget::plan::{Plan, Scope};
+use crate::budget::plan::Plan;
 use crate::budget::settings::{DELAY_VARIABLE, GRACE_VARIABLE, Origin};
-use crate::drain::{Name, Tally, WorkKind};
+use crate::drain::WorkKind;
 
 const FAILURES_SHOWN: usize = 3;
 
@@ -32,12 +32,12 @@ impl Report {
 
     /// Logs the figures as fields for programs to read, and then the verdict for people.
     pub(crate) fn log(&self, child: Option<&str>) {
-        if !self.advice.unmarked.is_empty() {
+        if !self.unmarked.is_empty() {
             crate::log::warn(&format!(
                 "shutdown: a deploy waits until its deadline for {}; if such a stream has no end of \
                  its own and no calls run over it, put `Endless::new()` in its response's \
                  extensions, or use `endless_if`",
-                WorkList(&self.advice.unmarked)
+                WorkList(&self.unmarked)
             ));
         }
         log!(
@@ -94,7 +94,7 @@ impl fmt::Display for Report {
         }
         if !self.cut().is_empty() {
             write!(f, "; cut {}", WorkList(self.cut()))?;
-            for advice in &self.advice.for_cut {
+            if let Some(advice) = &self.advice {
                 write!(f, "; {advice}")?;
             }
         }
@@ -188,26 +188,11 @@ impl fmt::Display for Snapshot {
     }
 }
 
-/// What would make the next stop better.
-#[derive(Clone, Debug)]
-pub(super) struct Advice {
-    for_cut: Vec<String>,
-    unmarked: Vec<Work>,
-}
-
-impl Advice {
-    /// `more_time` is advised only if some of what was cut has no better remedy.
-    pub(super) fn new(tally: &Tally, more_time: Option<String>) -> Self {
-        let has_remedy = |(name, count): (&Name, &usize)| match name.0 {
-            WorkKind::Job => tally.remedy.is_some(),
-            _ => tally.unmarked.get(name) >= Some(count),
-        };
-        let more_time = more_time.filter(|_| !tally.cut.iter().all(has_remedy));
-        Self {
-            for_cut: tally.remedy.clone().into_iter().chain(more_time).collect(),
-            unmarked: Work::list(tally.unmarked.clone()),
-        }
-    }
+/// Whose stop it is. Only that of a process is bound by a platform and set by variables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Process,
+    Embedded,
 }
 
 /// Says how to get a longer grace.
@@ -243,6 +228,7 @@ pub(crate) fn longer_delay(plan: &Plan, scope: Scope) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::drain::{Name, Tally};
     use crate::report::{Cause, Observed};
 
     const STREAM: Name = (WorkKind::Request, std::borrow::Cow::Borrowed("GET /chat"));

@@ -12,9 +12,10 @@ use super::process::Host;
 use super::stages::{Stages, StagesHold};
 use super::untracked::Untracked;
 use crate::budget::HURRIED_CLEANUP;
-use crate::budget::plan::{Plan, Scope};
+use crate::budget::plan::Plan;
 use crate::budget::timeline::Timeline;
 use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
+use crate::report::verdict::Scope;
 use crate::report::{Cause, Snapshot, Work};
 use crate::sync::Mutex;
 

@@ -83,8 +83,9 @@ async fn start_up(inner: &Inner, startup: impl Future<Output: Outcome>) -> Start
 
 /// Counts the runtime's tasks, the first time that it is called, and lets traffic in.
 fn end_start_up(inner: &Inner) {
-    let patience = inner.plan.patience(inner.scope());
-    if !patience.is_zero() {
+    let patience = inner.plan.patience();
+    // A child shares the runtime with a parent that may serve on, so a count would tell it nothing.
+    if inner.parent.is_none() && !patience.is_zero() {
         inner.untracked.get_or_init(|| Untracked::new(inner.stages.clone(), patience));
     }
     *inner.startup_hold.lock() = None;

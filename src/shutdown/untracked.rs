@@ -18,6 +18,8 @@ use crate::drain::{Event, LinkKind};
 
 /// The baseline is checked this often while serving.
 const BASELINE_PERIOD: Duration = Duration::from_secs(1);
+/// A stop looks for signs of progress this often.
+const TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct Untracked {
     runtime: Handle,
@@ -62,7 +64,7 @@ impl Untracked {
     }
 
     pub(super) fn watch(&self) -> Watch<'_> {
-        let mut ticks = interval(MIN_POLL);
+        let mut ticks = interval(TICK);
         // Time in which the process did not run proves nothing, so missed ticks are not made up.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticks.reset();
@@ -101,15 +103,23 @@ impl Watch<'_> {
 
     /// Resolves when no untracked task is left, or the quiet has lasted too long.
     pub(super) async fn settled(&mut self) {
-        self.look();
-        while self.untracked.count() > 0 && self.quiet < self.untracked.patience {
-            self.tick().await;
+        let untracked = self.untracked;
+        let given_up = async {
+            self.look();
+            while self.quiet < untracked.patience {
+                self.tick().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = untracked.ended() => {}
+            () = given_up => {}
         }
     }
 
     async fn tick(&mut self) {
         self.ticks.tick().await;
-        self.quiet += MIN_POLL;
+        self.quiet += TICK;
         self.look();
     }
 

@@ -7,11 +7,10 @@ use tokio::time::sleep;
 use tower_drain::net::Connection;
 use tower_drain::{Budget, Phase, Report, Shutdown};
 
-use crate::support::{Events, forever, seconds, serving, shutdown, work_for};
+use crate::support::{Events, forever, seconds, serving, work_for};
 
-/// A service with no delay, that waits for plain tasks as that of a process does.
 fn service() -> Shutdown {
-    serving(Budget::new().delay(seconds(0.0)).untracked(seconds(5.0)))
+    serving(Budget::new().delay(seconds(0.0)))
 }
 
 async fn start(shutdown: &Shutdown) -> JoinHandle<Report> {
@@ -94,7 +93,7 @@ async fn tasks_that_come_and_go_for_ever_do_not_renew_the_wait() {
 
 #[tokio::test(start_paused = true)]
 async fn a_pool_that_a_hook_closes_is_not_counted_and_a_quiet_delay_is_all_that_it_costs() {
-    let shutdown = serving(Budget::new().untracked(seconds(5.0)));
+    let shutdown = serving(Budget::new());
     let running = start(&shutdown).await;
     let (pool, closed) = oneshot::channel::<()>();
     tokio::spawn(closed.then(|_| sleep(seconds(0.02))));
@@ -125,17 +124,22 @@ async fn a_warm_up_that_has_ended_does_not_hide_a_job() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn our_own_tasks_neither_hide_a_job_nor_are_taken_for_one() {
+async fn our_own_tasks_that_end_in_the_stop_do_not_hide_a_job() {
     let shutdown = service();
     let (handle, drain) = (shutdown.clone(), shutdown.drain());
     let running = tokio::spawn(shutdown.run_with(async move {
-        // These end in the stop.
         handle.task("flush", drain.reached(Phase::LameDuck));
         tokio::spawn(Shutdown::child(&drain, "tenant", Budget::new()).unwrap().run());
         drain.child().spawn("export", drain.reached(Phase::LameDuck)).unwrap();
     }));
     sleep(seconds(0.001)).await;
-    // These outlast the wait.
+    expect_a_job_to_be_awaited(&shutdown, running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn our_own_tasks_that_outlast_the_work_are_not_taken_for_a_job() {
+    let shutdown = service();
+    let running = start(&shutdown).await;
     shutdown.admin("admin", forever()).background("refresh", forever());
     shutdown.check("cache", || sleep(seconds(1.9)));
     expect_a_job_to_be_awaited(&shutdown, running).await;
@@ -153,10 +157,10 @@ async fn the_task_of_a_connection_does_not_keep_the_hooks() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn nothing_is_awaited_if_it_is_turned_off_or_the_runtime_is_shared() {
+async fn nothing_is_awaited_if_it_is_turned_off_or_the_stop_is_a_childs() {
     let parent = service();
     let child = Shutdown::child(&parent.drain(), "tenant", Budget::new()).unwrap();
-    for shutdown in [Shutdown::new("untracked=0".parse().unwrap()).unwrap(), shutdown(), child] {
+    for shutdown in [Shutdown::new("untracked=0".parse().unwrap()).unwrap(), child] {
         let running = start(&shutdown).await;
         tokio::spawn(forever());
         let report = stop(&shutdown, running).await;
