@@ -169,13 +169,14 @@ impl Budget {
         Ok(())
     }
 
-    pub(super) fn from_entries<'a>(
-        entries: impl IntoIterator<Item = (&'a str, &'a str)>,
+    fn from_entries(
+        entries: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     ) -> Result<Self, SetupError> {
         let mut budget = Self::new();
         let mut seen = Vec::new();
         for (key, value) in entries {
-            let key = unquote(key).to_lowercase();
+            let key = unquote(key.as_ref()).to_lowercase();
+            let value = value.as_ref();
             if seen.contains(&key) {
                 return Err(SetupError::setting(&key, value, "this time is set twice"));
             }
@@ -205,75 +206,45 @@ impl FromStr for Budget {
 
 #[cfg(feature = "serde")]
 mod deserialize {
-    use std::fmt;
+    use std::collections::BTreeMap;
 
-    use serde::de::{Error, MapAccess, Visitor};
-    use serde::{Deserialize, Deserializer};
+    use serde::Deserialize;
+    use serde::de::{Deserializer, Error};
 
     use super::Budget;
 
-    /// A time as it was written. Numbers become text, so that one parser judges everything.
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a number of seconds, or a duration such as \"30s\"")]
+    #[serde(untagged, expecting = "a grace such as 30 or \"30s\", or a map of such times")]
     enum Written {
+        Time(Option<Time>),
+        Map(BTreeMap<String, Option<Time>>),
+    }
+
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Time {
         Text(String),
         Seconds(f64),
-        Nothing,
     }
 
-    impl Written {
-        fn into_text(self) -> String {
-            match self {
-                Self::Text(text) => text,
-                Self::Seconds(seconds) if seconds.fract() == 0.0 => seconds.to_string(),
-                Self::Seconds(seconds) => format!("{seconds:.6}"),
-                Self::Nothing => String::new(),
-            }
-        }
-    }
-
-    struct BudgetVisitor;
-
-    impl<'de> Visitor<'de> for BudgetVisitor {
-        type Value = Budget;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a grace such as \"30s\", or a map with keys such as grace and delay")
-        }
-
-        fn visit_str<E: Error>(self, text: &str) -> Result<Budget, E> {
-            text.parse().map_err(E::custom)
-        }
-
-        fn visit_f64<E: Error>(self, seconds: f64) -> Result<Budget, E> {
-            self.visit_str(&Written::Seconds(seconds).into_text())
-        }
-
-        fn visit_u64<E: Error>(self, seconds: u64) -> Result<Budget, E> {
-            self.visit_str(&seconds.to_string())
-        }
-
-        fn visit_i64<E: Error>(self, seconds: i64) -> Result<Budget, E> {
-            self.visit_str(&seconds.to_string())
-        }
-
-        fn visit_unit<E: Error>(self) -> Result<Budget, E> {
-            Ok(Budget::new())
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Budget, A::Error> {
-            let mut entries = Vec::new();
-            while let Some((key, time)) = map.next_entry::<String, Written>()? {
-                entries.push((key, time.into_text()));
-            }
-            Budget::from_entries(entries.iter().map(|(key, time)| (key.as_str(), time.as_str())))
-                .map_err(A::Error::custom)
+    /// Numbers become text, so that one parser judges everything.
+    fn text(time: Option<Time>) -> String {
+        match time {
+            Some(Time::Text(text)) => text,
+            Some(Time::Seconds(seconds)) => ((seconds * 1e6).round() / 1e6).to_string(),
+            None => String::new(),
         }
     }
 
     impl<'de> Deserialize<'de> for Budget {
         fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-            deserializer.deserialize_any(BudgetVisitor)
+            let budget = match Written::deserialize(deserializer)? {
+                Written::Time(time) => text(time).parse(),
+                Written::Map(map) => {
+                    Self::from_entries(map.into_iter().map(|(key, time)| (key, text(time))))
+                }
+            };
+            budget.map_err(D::Error::custom)
         }
     }
 }

@@ -266,7 +266,8 @@ impl Driver<'_> {
         let closing = inner.drain.reached(Phase::Closing);
         if *self.cause == Cause::Parent {
             // A child admits requests for as long as its parent does.
-            return closing.await;
+            closing.await;
+            return;
         }
         // What a later stage admits is traffic only if it has a port.
         let arrived = || {

@@ -127,15 +127,14 @@ impl Inner {
     /// This never logs, because that could block the thread that catches signals.
     pub(super) fn begin_with(&self, cause: Cause, plan: &Plan) -> &Stop {
         let stop = self.progress.stop.get_or_init(|| {
-            let is_replaced = cause == Cause::Replaced || self.host.predecessor.stand_down();
-            let plan = &if is_replaced {
+            let mut plan = plan.clone();
+            if cause == Cause::Replaced || self.host.predecessor.stand_down() {
                 self.leave_queues();
-                plan.without_delay()
-            } else {
-                plan.clone()
-            };
-            let (reserves, stages) = (self.hooks.lock().reserves(), self.stages.list().len());
-            let mut timeline = Timeline::new(plan, Instant::now(), reserves, stages as u32);
+                plan = plan.without_delay();
+            }
+            let reserves = self.hooks.lock().reserves();
+            let stages = self.stages.list().len() as u32;
+            let mut timeline = Timeline::new(&plan, Instant::now(), reserves, stages);
             if let (Cause::Parent, Some(parent)) = (&cause, &self.parent) {
                 timeline = timeline.following(parent.drain.state().schedule());
             }

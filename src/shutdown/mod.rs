@@ -3,28 +3,23 @@
 //! [`Shutdown`] drives a [`Drain`](crate::Drain) through its phases within a [`Budget`], and ends
 //! with a [`Report`]. The [crate's page](crate#terms) defines the terms.
 
-mod hook;
-mod stages;
-#[cfg(feature = "tokio-util")]
-mod trackers;
-mod untracked;
-
 mod check;
-mod inner;
-mod parts;
-
-mod process;
-
 mod driver;
-mod startup;
-
 mod handle;
-
+mod hook;
+mod inner;
 #[cfg(all(unix, feature = "hyper"))]
 mod listen;
+mod parts;
+mod process;
 mod register;
 #[cfg(all(unix, feature = "restart"))]
 mod restart;
+mod stages;
+mod startup;
+#[cfg(feature = "tokio-util")]
+mod trackers;
+mod untracked;
 
 pub use self::check::Check;
 pub use self::handle::Shutdown;

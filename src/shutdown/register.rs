@@ -191,7 +191,7 @@ impl Shutdown {
     fn add_hook(
         &self,
         hooks: &Mutex<Hooks>,
-        push: fn(&mut VecDeque<(String, Hook)>, (String, Hook)),
+        push: impl FnOnce(&mut VecDeque<(String, Hook)>, (String, Hook)),
         name: impl Display,
         hook: Hook,
     ) -> &Self {

@@ -108,6 +108,8 @@ fn every_time_can_come_from_text_or_from_serde() {
         [(); 3].map(|()| Ok(grace(45.0)))
     );
     assert_eq!([read(json!(1.5)), read(json!(null))], [Ok(grace(1.5)), Ok(Budget::new())]);
+    assert_eq!(read(json!(0.1 + 0.2)), Ok(grace(0.3)));
+    assert!(read(json!({"delay": true})).unwrap_err().contains("a map of such times"));
     assert!(
         read(json!(-1)).unwrap_err().contains("negative")
             && read(json!({"dealy": 1})).unwrap_err().contains("dealy")
