@@ -97,6 +97,8 @@ impl Waits {
         let last_opened = http2.map_or(0, Http2::last_opened);
         let (closing_at, last_before) = *self.closing.get_or_insert((Instant::now(), last_opened));
         Poll::Ready(match self.intake {
+            // hyper would give the upload up if it were told to shut down now.
+            Intake::Unread if self.is_in_an_upload(traffic) => return Poll::Pending,
             Intake::Unread => {
                 ready!(self.alarm.wait_until(closing_at + schedule.idle_wait()));
                 ready!(self.catch_up(traffic, io));

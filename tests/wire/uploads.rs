@@ -1,4 +1,4 @@
-//! Uploads that go on after their response. Time is paused.
+//! Uploads that go on after their response.
 
 use std::time::Duration;
 
@@ -7,23 +7,23 @@ use axum::body::{Body, Bytes};
 use axum::routing::post;
 use http::{Request, StatusCode};
 use http_body_util::BodyExt;
-use tokio::io::{AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
-use tower_drain::Phase;
 use tower_drain::http::DrainLayer;
 use tower_drain::shutdown::WorkKind;
+use tower_drain::{Drain, Phase};
 
 use crate::common::client::{http2, read_response};
 use crate::common::soon;
 use crate::idle::cut;
-use crate::server::{Server, patient, settle};
+use crate::server::{Server, bind, patient, settle};
 
 const STEPS: usize = 100;
 const STEP: Duration = Duration::from_millis(200);
 
 /// Its one route answers at once, reads on in a plain task, and tells how much it got.
-fn start() -> (Server<UnboundedSender<DuplexStream>>, UnboundedReceiver<Option<usize>>) {
+fn app() -> (Router, UnboundedReceiver<Option<usize>>) {
     let (tell, lengths) = unbounded_channel();
     let ingest = async move |body: Body| {
         tokio::spawn(async move {
@@ -32,6 +32,11 @@ fn start() -> (Server<UnboundedSender<DuplexStream>>, UnboundedReceiver<Option<u
         StatusCode::ACCEPTED
     };
     let app = Router::new().route("/", post(ingest)).route("/deny", post(StatusCode::FORBIDDEN));
+    (app, lengths)
+}
+
+fn start() -> (Server<UnboundedSender<DuplexStream>>, UnboundedReceiver<Option<usize>>) {
+    let (app, lengths) = app();
     (
         Server::in_memory_within(patient().delay(STEP * 11 / 2), |drain| {
             app.layer(DrainLayer::new(drain))
@@ -40,7 +45,7 @@ fn start() -> (Server<UnboundedSender<DuplexStream>>, UnboundedReceiver<Option<u
     )
 }
 
-async fn ask(client: &mut DuplexStream, path: &str) -> u16 {
+async fn ask(client: &mut (impl AsyncRead + AsyncWrite + Unpin), path: &str) -> u16 {
     let head = format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {STEPS}\r\n\r\n");
     client.write_all(head.as_bytes()).await.unwrap();
     read_response(client).await.unwrap().0
@@ -64,6 +69,29 @@ async fn over_http1_it_is_read_to_its_end() {
     trickle(client).await;
     assert_eq!(soon(lengths.recv()).await, Some(Some(STEPS)));
     server.expect_clean().await;
+}
+
+#[tokio::test]
+async fn one_that_was_answered_in_the_delay_keeps_the_server_from_being_told() {
+    let drain = Drain::new();
+    let (listener, address) = bind(&drain).await;
+    let (app, mut lengths) = app();
+    let closed = listener.closed();
+    let server = axum::serve(listener, app.layer(DrainLayer::new(&drain)));
+    let server = tokio::spawn(server.with_graceful_shutdown(closed).into_future());
+    drain.advance(Phase::LameDuck);
+    let mut client = tokio::net::TcpStream::connect(address).await.unwrap();
+    client.set_nodelay(true).unwrap();
+    assert_eq!(ask(&mut client, "/").await, 202);
+    for step in 0..STEPS {
+        if step == 10 {
+            drain.advance(Phase::Closing);
+        }
+        sleep(STEP / 10).await;
+        client.write_all(b"x").await.unwrap();
+    }
+    assert_eq!(soon(lengths.recv()).await, Some(Some(STEPS)));
+    soon(server).await.unwrap().unwrap();
 }
 
 /// hyper gives up such an upload when it is told to shut down, which this server is at `Closing`.
