@@ -127,12 +127,18 @@ impl<L: Accept> Listener<L> {
             }
             Poll::Pending => {}
         }
+        if self.unswept.is_none() {
+            // That task can now end before axum drops this listener, and its link would then hide
+            // one of the app's tasks.
+            self.signal_task = None;
+        }
         Poll::Pending
     }
 
     /// axum spawns a task that awaits `closed()`. A stop must not take that for one of the app's.
     pub(super) fn count_signal_task(&mut self) {
-        if self.signal_task.is_none() && self.closed_was_taken.load(Relaxed) {
+        let is_waiting = self.unswept.is_some() && self.closed_was_taken.load(Relaxed);
+        if is_waiting && self.signal_task.is_none() {
             self.signal_task = Some(Link::new(self.drain.state(), LinkKind::Task));
         }
     }
