@@ -33,7 +33,7 @@ fn each_mistake_is_named_first_at_its_call_of_serve() {
         ("make", "pass the router itself"),
         ("peer", "call `.connect_info()`"),
         ("state", "call `.with_state(state)`"),
-        ("hyper", "have it take `Request<tower_drain::server::Body>`"),
+        ("hyper", "Request<hyper::body::Incoming>"),
     ] {
         let call = format!("shutdown.serve(\"{server}\"");
         let first = errors.split("\nerror").find(|error| error.contains(&call));

@@ -1,8 +1,9 @@
 //! What a hello-world costs under this crate, beside the stock servers.
 //!
-//! It needs `valgrind`, `strace`, `wrk` and `h2load`. Give `instructions`, `connections` or `load`
-//! to run one part.
+//! It needs `valgrind`, `strace` and `h2load`. Give `instructions`, `connections`, `cpu` or
+//! `footprint` to run one part.
 
+mod footprint;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;
@@ -13,19 +14,24 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
-use servers::{AXUM, SERVE, SERVE_GRPC, STOCK, TONIC};
-use support::{median, output_of, start_server, start_server_with, word_after};
+use servers::{AXUM, AXUM_TLS, SERVE, SERVE_GRPC, SERVE_TLS, STOCK, TONIC};
+use support::{output_of, start_server, start_server_with, word_after};
+use tokio_rustls::rustls::pki_types::CertificateDer;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 40;
 const IDLE_CONNECTIONS: usize = 18_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Client {
     Http1,
     Http2,
+    Http2TenStreams,
     Grpc,
     /// Each HTTP/1 request has a connection of its own.
     NewConnections,
+    NewTlsConnections,
 }
 
 impl Client {
@@ -34,12 +40,14 @@ impl Client {
         match self {
             Self::Http1 => command.args(["--h1", &url]),
             Self::Http2 => command.arg(url),
+            Self::Http2TenStreams => command.args(["-m10", &url]),
             Self::Grpc => {
                 std::fs::write(folder.join("message"), [0; 5]).unwrap();
                 command.args(["-H", "content-type: application/grpc", "-H", "te: trailers", "-d"]);
                 command.arg(folder.join("message")).arg(url + "bench.Greeter/Echo")
             }
             Self::NewConnections => return (0..requests).for_each(|_| drop(ask(port))),
+            Self::NewTlsConnections => return (0..requests).for_each(|_| ask_with_tls(port)),
         };
         let output = output_of(command.args(["-c1", &format!("-n{requests}")]));
         assert!(output.contains(" 0 failed, 0 errored"), "{output}");
@@ -48,7 +56,22 @@ impl Client {
 
 /// A connection that has had its answer.
 fn ask(port: u16) -> TcpStream {
-    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    exchange(TcpStream::connect(("127.0.0.1", port)).unwrap())
+}
+
+/// A whole handshake, since each call has a configuration of its own with no session to resume.
+fn ask_with_tls(port: u16) {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(servers::identity_file("pem")).unwrap()).unwrap();
+    #[allow(deprecated, reason = "ring builds quickly")]
+    let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let session = ClientConnection::new(config.into(), "localhost".try_into().unwrap()).unwrap();
+    let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    socket.set_nodelay(true).unwrap();
+    exchange(StreamOwned::new(session, socket));
+}
+
+fn exchange<T: Read + Write>(mut stream: T) -> T {
     stream.write_all(b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n").unwrap();
     assert!(stream.read(&mut [0; 512]).unwrap() > 0);
     stream
@@ -73,7 +96,8 @@ fn per_request(way: &str, client: Client, folder: &Path, tool: &[&str], total_af
             .parse::<f64>()
             .unwrap()
     };
-    (total(6000) - total(1000)) / 5000.0
+    let few = if client == Client::NewTlsConnections { 50 } else { 1000 };
+    (total(6 * few) - total(few)) / f64::from(5 * few)
 }
 
 fn instructions(folder: &Path) {
@@ -86,6 +110,8 @@ fn instructions(folder: &Path) {
     for (client, ways) in [
         (Client::Http1, &[("", AXUM), ("serve/h1", SERVE), ("stock/h1", STOCK)][..]),
         (Client::Http2, &[("", AXUM), ("serve/h2", SERVE)]),
+        (Client::Http2TenStreams, &[("", AXUM), ("serve/h2x10", SERVE)]),
+        (Client::NewTlsConnections, &[("", AXUM_TLS), ("serve/tls-connection", SERVE_TLS)]),
         (Client::Grpc, &[("", TONIC), ("serve/grpc", SERVE_GRPC)]),
         (
             Client::NewConnections,
@@ -112,7 +138,7 @@ fn connections() {
     println!(
         "\n| server | bytes for each of {IDLE_CONNECTIONS} idle connections | the stop |\n|---|--:|---|"
     );
-    for way in [AXUM, SERVE, STOCK] {
+    let [peer, serve, stock] = [AXUM, SERVE, STOCK].map(|way| {
         let (mut server, port) = start_server_with(&[], &[way, "2"], Stdio::piped());
         let resident = || {
             let status =
@@ -125,34 +151,45 @@ fn connections() {
         server.terminate();
         let verdict = std::io::read_to_string(server.0.stderr.take().unwrap()).unwrap();
         println!("| {way} | {each} | {} |", verdict.lines().last().unwrap());
-    }
+        each as f64
+    });
+    println!("ratio serve/memory {:.3}\nratio stock/memory {:.3}", serve / peer, stock / peer);
 }
 
-/// Requests a second, and p99 in microseconds.
-fn under_load(way: &str) -> [f64; 2] {
-    let (_server, port) = start_server(&[], &[way, "2"]);
-    let url = format!("http://127.0.0.1:{port}/");
-    let output = output_of(Command::new("wrk").args(["-t1", "-c64", "-d2s", "--latency", &url]));
-    let p99 = word_after(&output, " 99%");
-    let scale = if p99.ends_with("us") { 1.0 } else { 1000.0 };
-    let p99 = p99.trim_end_matches(char::is_alphabetic).parse::<f64>().unwrap() * scale;
-    [word_after(&output, "Requests/sec:").parse().unwrap(), p99]
+/// The nanoseconds for which the server runs for one request, in the kernel too.
+fn cpu_time(way: &str, folder: &Path) -> f64 {
+    const REQUESTS: u32 = 10_000;
+    let (server, port) = start_server(&[], &[way, "1"]);
+    let so_far = || {
+        let times = std::fs::read_to_string(format!("/proc/{}/schedstat", server.0.id())).unwrap();
+        word_after(&times, "").parse::<f64>().unwrap()
+    };
+    Client::Http1.send(port, REQUESTS / 10, folder);
+    let before = so_far();
+    Client::Http1.send(port, REQUESTS, folder);
+    (so_far() - before) / f64::from(REQUESTS)
 }
 
-fn load() {
-    const WAYS: [&str; 3] = [AXUM, SERVE, STOCK];
-    // The ways take turns, so that a slow minute falls on all alike.
-    let rounds = [(); ROUNDS].map(|()| WAYS.map(under_load));
+/// Each round runs the servers in a new order, so that a slow moment favours none.
+fn cpu(folder: &Path) {
+    let mut dice = fastrand::Rng::with_seed(1);
+    let rounds = [(); ROUNDS].map(|()| {
+        let mut ways = [AXUM, SERVE, STOCK];
+        dice.shuffle(&mut ways);
+        std::collections::BTreeMap::from(ways.map(|way| (way, cpu_time(way, folder))))
+    });
     println!(
-        "\n| server | requests/s: median (range) | p99 in µs: median (range) |\n|---|--:|--:|"
+        "\n{AXUM} runs for {:.0} ns a request",
+        support::median(&rounds.each_ref().map(|it| it[AXUM]))
     );
-    for (index, way) in WAYS.iter().enumerate() {
-        let [throughput, p99] = [0, 1].map(|figure| {
-            let mut values = rounds.map(|round| round[index][figure]);
-            values.sort_by(f64::total_cmp);
-            format!("{:.0} ({:.0} to {:.0})", median(&values), values[0], values[ROUNDS - 1])
-        });
-        println!("| {way} | {throughput} | {p99} |");
+    for (name, way) in [("serve/cpu", SERVE), ("stock/cpu", STOCK)] {
+        let logs = rounds.each_ref().map(|round| (round[way] / round[AXUM]).ln());
+        let mean = logs.iter().sum::<f64>() / ROUNDS as f64;
+        let variance =
+            logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (ROUNDS - 1) as f64;
+        let error = 2.0 * (variance / ROUNDS as f64).sqrt();
+        let [ratio, low, high] = [mean, mean - error, mean + error].map(f64::exp);
+        println!("ratio {name} {ratio:.3} (95%: {low:.3} to {high:.3})");
     }
 }
 
@@ -165,9 +202,11 @@ fn main() {
         return runtime.enable_all().build().unwrap().block_on(servers::serve(way));
     }
     let folder = tempfile::tempdir().unwrap();
+    servers::make_identity();
     support::run_parts(&[
         ("instructions", &|| instructions(folder.path())),
         ("connections", &connections),
-        ("load", &load),
+        ("cpu", &|| cpu(folder.path())),
+        ("footprint", &|| footprint::compare(folder.path())),
     ]);
 }

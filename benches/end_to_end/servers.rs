@@ -1,6 +1,9 @@
 //! The same hello-world, served in each way.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -9,6 +12,12 @@ use axum::routing::get;
 use axum::serve::ListenerExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::server::TlsStream;
 use tonic::service::Routes;
 use tonic::transport::server::{Server, TcpIncoming};
 use tower::{Layer, Service, service_fn};
@@ -21,6 +30,8 @@ use crate::support;
 pub const AXUM: &str = "axum::serve";
 pub const STOCK: &str = "axum::serve, with the layer and a Listener";
 pub const SERVE: &str = "Shutdown::serve";
+pub const AXUM_TLS: &str = "axum::serve, with a listener that does TLS";
+pub const SERVE_TLS: &str = "Shutdown::serve, with TLS";
 pub const TONIC: &str = "tonic's server";
 pub const SERVE_GRPC: &str = "Shutdown::serve, with tonic's routes";
 
@@ -55,6 +66,43 @@ impl Service<Request<tonic::body::Body>> for Greeter {
     }
 }
 
+pub fn identity_file(extension: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("localhost").with_extension(extension)
+}
+
+pub fn make_identity() {
+    let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    std::fs::write(identity_file("pem"), identity.cert.pem()).unwrap();
+    std::fs::write(identity_file("key"), identity.signing_key.serialize_pem()).unwrap();
+}
+
+struct TlsListener(TcpListener, TlsAcceptor);
+
+impl TlsListener {
+    #[allow(deprecated, reason = "ring builds quickly")]
+    fn new(socket: TcpListener) -> Self {
+        let chain = vec![CertificateDer::from_pem_file(identity_file("pem")).unwrap()];
+        let key = PrivateKeyDer::from_pem_file(identity_file("key")).unwrap();
+        let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+        Self(socket, Arc::new(config.unwrap()).into())
+    }
+}
+
+impl axum::serve::Listener for TlsListener {
+    type Io = TlsStream<TcpStream>;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
+        let (stream, peer) = self.0.accept().await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        (self.1.accept(stream).await.unwrap(), peer)
+    }
+
+    fn local_addr(&self) -> std::io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
+}
+
 /// Serves until SIGTERM, then prints the verdict of a stop with a grace of 5 s. The stock servers
 /// shut down gracefully too, as their documentation shows.
 pub async fn serve(way: &str) {
@@ -67,6 +115,14 @@ pub async fn serve(way: &str) {
         AXUM => {
             let socket = socket.tap_io(|stream| stream.set_nodelay(true).unwrap());
             shutdown.server(way, axum::serve(socket, router).with_graceful_shutdown(closing));
+        }
+        AXUM_TLS => {
+            let socket = TlsListener::new(socket);
+            shutdown.server(way, axum::serve(socket, router).with_graceful_shutdown(closing));
+        }
+        SERVE_TLS => {
+            let server = shutdown.serve(way, socket, router);
+            server.tls(identity_file("pem"), identity_file("key")).await.unwrap();
         }
         STOCK => {
             let listener = Listener::new(&drain, socket);

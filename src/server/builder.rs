@@ -84,8 +84,13 @@ impl Shutdown {
     ///     Ok(shutdown.run().await)
     /// }
     /// ```
-    pub fn serve<S: App>(&self, name: impl fmt::Display, address: impl Bind, app: S) -> Server<S> {
-        let mut server = Server::new(&self.drain(), address, app);
+    pub fn serve<S: App>(
+        &self,
+        name: impl fmt::Display,
+        address: impl Bind,
+        app: S,
+    ) -> Server<S::Checked> {
+        let mut server = Server::new(&self.drain(), address, app.checked());
         server.settings.endpoint.part_of = Some((self.clone(), name.to_string()));
         server
     }

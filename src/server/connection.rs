@@ -20,8 +20,8 @@ use crate::drain::{State, Status, Until};
 use crate::http::debts::{Debts, Flag};
 use crate::http::{DrainService, Exempt, Refuse};
 use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger};
-use crate::socket::side::{HTTP2_PREFACE, starts_a_request};
 use crate::socket::timeouts::LingerTimeouts;
+use crate::socket::{HTTP2_PREFACE, starts_a_request};
 use crate::{BoxError, Wait};
 
 /// This is the size of hyper's own first read.

@@ -21,8 +21,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::accept::Stream;
 use super::tunnel::Tunnel;
 use crate::http::debts::{Debts, Flag};
+use crate::socket::cut_error;
 use crate::socket::kernel::{self, Backlog, Io};
-use crate::socket::side::cut_error;
 use crate::sync::Mutex;
 
 /// The socket, shared with the connection's task so that it can ask the kernel about it.

@@ -31,10 +31,9 @@ use super::io::{Peek, Wire};
 use crate::Phase;
 use crate::drain::{Hold, Link, LinkKind, Name, State, Status, Watcher, WorkKind, scatter};
 use crate::http::debts::{Debt, Debts, Flag};
-use crate::socket::alarm::Alarm;
 use crate::socket::linger::UNDELIVERED;
 use crate::socket::timeouts::{
-    KERNEL_CHECK, LAST_WRITE, LingerTimeouts, MAINTENANCE_DELAY, peer_wait,
+    Alarm, KERNEL_CHECK, LAST_WRITE, LingerTimeouts, MAINTENANCE_DELAY, peer_wait,
 };
 
 /// The most that h2 and rustls buffer between them. Output past that is no part of a response that

@@ -15,7 +15,7 @@ use super::io::{Accepted, Wire};
 use super::websocket::WebSocket;
 use crate::drain::{Event, State, Until};
 use crate::http::debts::Upgrade;
-use crate::socket::side::cut_error;
+use crate::socket::cut_error;
 use crate::socket::timeouts::{LAST_WRITE, peer_wait};
 use crate::sync::Mutex;
 use crate::{Dismissed, Phase, Wait};

@@ -22,11 +22,3 @@ pub(crate) fn starts_a_request(input: &[u8]) -> bool {
     let method = input.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
     method >= 3 && input.get(method) == Some(&b' ')
 }
-
-pub(crate) mod alarm {
-    pub(crate) use super::timeouts::Alarm;
-}
-
-pub(crate) mod side {
-    pub(crate) use super::{HTTP2_PREFACE, cut_error, starts_a_request};
-}

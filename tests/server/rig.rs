@@ -141,7 +141,7 @@ impl Rig {
         rig.serve(app, configure).await
     }
 
-    pub async fn serve<S: App, R, E>(
+    pub async fn serve<S: App<Checked = S>, R, E>(
         mut self,
         app: S,
         configure: impl FnOnce(Server<S>) -> Server<S, R, E>,

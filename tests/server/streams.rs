@@ -77,9 +77,11 @@ fn a_stream_that_is_ended_at_its_source_finishes_its_gzip() {
         let (mut client, connection) = hyper::client::conn::http1::handshake(io).await.unwrap();
         tokio::spawn(connection);
         let request = Request::get("/feed").header("accept-encoding", "gzip").body(String::new());
-        let body = client.send_request(request.unwrap()).await.unwrap().into_body();
+        let mut body = client.send_request(request.unwrap()).await.unwrap().into_body();
+        let first = soon(body.frame()).await.unwrap().unwrap().into_data().unwrap();
         rig.shutdown.stop("test");
-        let (packed, mut text) = (soon(body.collect()).await.unwrap().to_bytes(), String::new());
+        let rest = soon(body.collect()).await.unwrap().to_bytes();
+        let (packed, mut text) = ([first, rest].concat(), String::new());
         flate2::read::GzDecoder::new(&packed[..]).read_to_string(&mut text).unwrap();
         assert!(text.ends_with('\n'));
         drop(client);
