@@ -128,3 +128,20 @@ async fn metrics_are_published_only_when_asked_for_and_are_final_before_the_hook
         assert!(text.contains(&format!("\ntower_drain_{line}\n")), "{line} is not in {text}");
     }
 }
+
+#[cfg(feature = "worker")]
+#[tokio::test(start_paused = true)]
+async fn the_metrics_count_a_job_that_fails_while_serving_and_the_verdict_does_not() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let shutdown = shutdown().with_metrics();
+    let (jobs, queue) = tokio::sync::mpsc::unbounded_channel();
+    let fail = tower::service_fn(|_| async { Err::<(), _>("broken") });
+    let worker = tower_drain::worker::Worker::from_channel(&shutdown.drain(), queue, fail);
+    tokio::spawn(shutdown.worker("jobs", worker).run());
+    jobs.send(1).unwrap();
+    sleep(seconds(5.0)).await;
+    let text = recorder.handle().render();
+    assert!(text.contains("\ntower_drain_failed_total 1\n"), "{text}");
+    assert_eq!(stop(&shutdown).await.failed(), 0);
+}
