@@ -25,13 +25,6 @@ pub trait App:
 {
     /// The body of its responses.
     type Body: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static;
-
-    /// The app itself. A type that is no app has none, which keeps the compiler from going on to
-    /// say that the server cannot be awaited.
-    type Checked: App;
-
-    #[doc(hidden)]
-    fn checked(self) -> Self::Checked;
 }
 
 #[diagnostic::do_not_recommend]
@@ -44,9 +37,4 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Body = B;
-    type Checked = Self;
-
-    fn checked(self) -> Self {
-        self
-    }
 }

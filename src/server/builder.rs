@@ -51,7 +51,12 @@ pub struct Server<S, R = Unavailable, E = NoExemptions> {
     app: S,
     layer: DrainLayer<R, E>,
     pub(super) settings: Settings,
+    /// This is picked where the types are given. A wrong one then fails there, and not at the
+    /// `.await` with the advice to remove that.
+    start: fn(S, DrainLayer<R, E>, Settings) -> Starting,
 }
+
+type Starting = Pin<Box<dyn Future<Output = Result<Serving, SetupError>> + Send>>;
 
 pub(super) struct Settings {
     pub(super) endpoint: Endpoint,
@@ -84,13 +89,8 @@ impl Shutdown {
     ///     Ok(shutdown.run().await)
     /// }
     /// ```
-    pub fn serve<S: App>(
-        &self,
-        name: impl fmt::Display,
-        address: impl Bind,
-        app: S,
-    ) -> Server<S::Checked> {
-        let mut server = Server::new(&self.drain(), address, app.checked());
+    pub fn serve<S: App>(&self, name: impl fmt::Display, address: impl Bind, app: S) -> Server<S> {
+        let mut server = Server::new(&self.drain(), address, app);
         server.settings.endpoint.part_of = Some((self.clone(), name.to_string()));
         server
     }
@@ -106,43 +106,46 @@ impl<S: App> Server<S> {
             limits: Limits { max_age: None, handshake: HANDSHAKE_TIMEOUT, head: HEAD_TIMEOUT },
             error: None,
         };
-        Self { app, layer: DrainLayer::new(drain), settings }
+        Self { app, layer: DrainLayer::new(drain), settings, start }
     }
 }
 
-impl<S, R, E> IntoFuture for Server<S, R, E>
+impl<S, R, E> IntoFuture for Server<S, R, E> {
+    type Output = Result<Serving, SetupError>;
+    type IntoFuture = Starting;
+
+    fn into_future(self) -> Starting {
+        (self.start)(self.app, self.layer, self.settings)
+    }
+}
+
+fn start<S, R, E>(app: S, layer: DrainLayer<R, E>, settings: Settings) -> Starting
 where
     S: App,
     R: Refuse<Body> + Clone + Send + 'static,
     E: Exempt<Body> + Clone + Send + 'static,
 {
-    type Output = Result<Serving, SetupError>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        let Self { app, layer, settings } = self;
-        #[cfg(feature = "axum")]
-        let app = {
-            let mut app = app;
-            crate::net::prepare_router(&mut app);
-            app
-        };
-        Box::pin(async move {
-            let Settings { endpoint, mut handshake, protocols, limits, error } = settings;
-            error.map_or(Ok(()), Err)?;
-            let open = endpoint.open().await?;
-            if handshake.connect_info.is_some() && handshake.on_accept.is_none() && !open.is_tcp() {
-                let cause = "a Unix socket's clients have no address";
-                return Err(SetupError::system("give handlers ConnectInfo", cause));
-            }
-            handshake.offer(protocols.names());
-            let config = Arc::new(Config { protocols, handshake, limits });
-            let service = layer.for_drain(open.drain()).layer(app);
-            open.start(Box::new(move |client| {
-                connection::spawn(config.clone(), service.clone(), client)
-            }))
-        })
-    }
+    #[cfg(feature = "axum")]
+    let app = {
+        let mut app = app;
+        crate::net::prepare_router(&mut app);
+        app
+    };
+    Box::pin(async move {
+        let Settings { endpoint, mut handshake, protocols, limits, error } = settings;
+        error.map_or(Ok(()), Err)?;
+        let open = endpoint.open().await?;
+        if handshake.connect_info.is_some() && handshake.on_accept.is_none() && !open.is_tcp() {
+            let cause = "a Unix socket's clients have no address";
+            return Err(SetupError::system("give handlers ConnectInfo", cause));
+        }
+        handshake.offer(protocols.names());
+        let config = Arc::new(Config { protocols, handshake, limits });
+        let service = layer.for_drain(open.drain()).layer(app);
+        open.start(Box::new(move |client| {
+            connection::spawn(config.clone(), service.clone(), client)
+        }))
+    })
 }
 
 impl<S, R, E> Server<S, R, E> {
@@ -154,11 +157,16 @@ impl<S, R, E> Server<S, R, E> {
     ///     layer.exempt(|request: &axum::extract::Request| request.uri().path() == "/metrics")
     /// });
     /// ```
-    pub fn layer<R2: Refuse<Body>, E2: Exempt<Body>>(
+    pub fn layer<R2, E2>(
         self,
         configure: impl FnOnce(DrainLayer<R, E>) -> DrainLayer<R2, E2>,
-    ) -> Server<S, R2, E2> {
-        Server { app: self.app, layer: configure(self.layer), settings: self.settings }
+    ) -> Server<S, R2, E2>
+    where
+        S: App,
+        R2: Refuse<Body> + Clone + Send + 'static,
+        E2: Exempt<Body> + Clone + Send + 'static,
+    {
+        Server { app: self.app, layer: configure(self.layer), settings: self.settings, start }
     }
 
     /// Has the server stop with `stage`, which is a later stage of its `Shutdown` or a child drain.

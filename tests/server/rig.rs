@@ -15,8 +15,7 @@ use tokio::sync::watch;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tower_drain::server::{App, Serving};
-use tower_drain::shutdown::SetupError;
+use tower_drain::server::App;
 use tower_drain::{Budget, Drain, Phase, Report, Server, Shutdown};
 
 use crate::common::client::{http2, read_response, send};
@@ -132,23 +131,17 @@ impl Rig {
         setup: Setup,
         budget: Budget,
         configure: impl FnOnce(Server<Router>) -> Server<Router, R, E>,
-    ) -> Self
-    where
-        Server<Router, R, E>: IntoFuture<Output = Result<Serving, SetupError>>,
-    {
+    ) -> Self {
         let rig = Self::new(setup, budget);
         let app = rig.app();
         rig.serve(app, configure).await
     }
 
-    pub async fn serve<S: App<Checked = S>, R, E>(
+    pub async fn serve<S: App, R, E>(
         mut self,
         app: S,
         configure: impl FnOnce(Server<S>) -> Server<S, R, E>,
-    ) -> Self
-    where
-        Server<S, R, E>: IntoFuture<Output = Result<Serving, SetupError>>,
-    {
+    ) -> Self {
         let server = self.shutdown.serve("http", ANY_PORT, app);
         let server = if self.is_tls { server.tls_config(tls_config(false)) } else { server };
         self.address = configure(server).await.unwrap().local_addr().unwrap();
