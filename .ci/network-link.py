@@ -23,7 +23,8 @@ for step in ("link set lo up", f"address add {NEAR} peer {FAR} dev slow", "link 
     subprocess.run(["ip", *step.split()], check=True)
 
 command = subprocess.Popen(sys.argv[1:], env={**os.environ, "FAR": FAR})
-crossing, vanished = collections.deque(), set()
+crossing: collections.deque[tuple[float, bytes]] = collections.deque()
+vanished: set[frozenset[bytes]] = set()
 while command.poll() is None:
     if select.select([link], [], [], 0.005)[0] and (packet := os.read(link, 65536))[0] == IPV4_WITHOUT_OPTIONS:
         ports = frozenset((packet[20:22], packet[22:24]))
