@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::routing::get;
 use tokio::time::{sleep, timeout};
+use tower::Layer;
 use tower_drain::http::DrainLayer;
 use tower_drain::{BoxError, Drain, Phase};
 
@@ -22,7 +23,8 @@ async fn main() -> Result<ExitCode, BoxError> {
     let port = std::env::var("PORT").map_or(Ok(8080), |port| port.parse())?;
     let socket = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;
     println!("listening on {}", socket.local_addr()?);
-    let server = axum::serve(socket, app.layer(DrainLayer::new(&drain)));
+    let app = Router::new().fallback_service(DrainLayer::new(&drain).layer(app));
+    let server = axum::serve(socket, app);
     let server =
         tokio::spawn(server.with_graceful_shutdown(drain.reached(Phase::Closing)).into_future());
 

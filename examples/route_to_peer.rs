@@ -15,7 +15,7 @@ use axum::extract::Request;
 use axum::routing::{any, post};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
-use tower::service_fn;
+use tower::{Layer, service_fn};
 use tower_drain::http::DrainLayer;
 use tower_drain::{BoxError, Report, Shutdown};
 
@@ -43,10 +43,11 @@ async fn main() -> Result<Report, BoxError> {
 
     let socket = support::bind("PORT", 8080).await?;
     let here = socket.local_addr()?;
-    let app = Router::new()
-        .route("/", any(async move |body: String| format!("{here} got {body:?}\n")))
-        .layer(DrainLayer::new(&api).fallback(to_peer))
-        .route("/drain", post(async move || api.start()));
+    let routes =
+        Router::new().route("/", any(async move |body: String| format!("{here} got {body:?}\n")));
+    let routes = DrainLayer::new(&api).fallback(to_peer).layer(routes);
+    let app =
+        Router::new().route("/drain", post(async move || api.start())).fallback_service(routes);
     shutdown.serve("http", socket, app).await?;
     Ok(shutdown.run().await)
 }

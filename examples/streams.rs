@@ -11,7 +11,7 @@ use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_
 use axum::http::StatusCode;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
-use axum::routing::{any, get};
+use axum::routing::get;
 use axum::{Extension, Router};
 use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
@@ -25,7 +25,7 @@ async fn main() -> Result<Report, BoxError> {
     let app = Router::new()
         .route("/events", get(events))
         .route("/poll", get(long_poll))
-        .route("/ws", any(websocket));
+        .route("/ws", get(websocket));
     let socket = support::bind("PORT", 8080).await?;
     shutdown.serve("http", socket, app).layer(DrainLayer::share_drain).await?;
     Ok(shutdown.run().await)
@@ -47,7 +47,8 @@ async fn long_poll(drain: Drain) -> Response {
     }
 }
 
-/// An open socket counts as work by itself. The guard covers what the handler does after that.
+/// The mark alone would close this too. A handler closes its own socket if it has more to do, and
+/// the guard covers what it does after that.
 async fn websocket(drain: Drain, guard: Guard, upgrade: WebSocketUpgrade) -> Response {
     upgrade.on_upgrade(async move |mut socket| {
         tokio::select! {

@@ -15,18 +15,9 @@
 //! }
 //! ```
 //!
-//! # Terms
-//!
-//! | term | meaning |
-//! |---|---|
-//! | work | a request, a job or a tracked task. Each holds a [`Guard`] while it runs |
-//! | drain | a count of work, and the [`Phase`] that its stop has reached. It is *drained* when it refuses new work and none is left |
-//! | grace | the time from the stop signal until the platform kills the process |
-//! | delay | the first part of the grace, in which the service still serves so that the load balancer can notice |
-//! | cut | the deadline at which work that is still running is dropped |
-//! | hook | one step of your clean-up. Hooks run after the work |
-//! | dismissed | told to end, as an endless stream or a WebSocket is, so that its client reconnects elsewhere |
-//! | verdict | the last line of the log. A stop is *clean*, and exits 0, only if nothing was lost |
+//! *Work* is a request, a job or a tracked task, and each has a [`Guard`] while it runs. A [`Drain`]
+//! counts the guards, and knows the [`Phase`] that its stop has reached. The manual is the `docs`
+//! folder of the source, and `docs/stop.md` defines the other terms.
 //!
 //! # The layers
 //!
@@ -62,7 +53,7 @@
 //!
 //! | module | does | feature |
 //! |---|---|---|
-//! | `shutdown` | signals, the delay, one deadline, hooks and the exit code. Start at `Shutdown` | `shutdown` |
+//! | `shutdown` | signals, the delay, one deadline, hooks and the exit code. Start at `Shutdown` | `shutdown`, or a server's |
 //! | `server` | serves HTTP and gRPC, and knows what each connection is owed | `axum`, `tonic` or `hyper`; `tls` |
 //! | `net` | closes the listeners and connections of axum's or tonic's own server safely | the same, or `net` alone |
 //! | `worker` | stops queue workers and periodic jobs | `worker` |
@@ -149,6 +140,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
     feature = "worker"
 ))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/adopting.md")]
 #[doc = include_str!("../docs/servers.md")]
 #[doc = include_str!("../docs/services.md")]
 #[doc = include_str!("../docs/one-host.md")]
