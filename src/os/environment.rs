@@ -35,6 +35,9 @@ pub(crate) trait Environment {
 
 pub(crate) struct Process;
 
+#[cfg(unix)]
+static FIRST_PARENT: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
+
 impl Environment for Process {
     fn var(&self, name: &str) -> Option<OsString> {
         std::env::var_os(name)
@@ -53,8 +56,9 @@ impl Environment for Process {
     }
 
     fn parent_id(&self) -> Option<u32> {
+        // A successor is known by its first parent, and gets another after the takeover.
         #[cfg(unix)]
-        return Some(std::os::unix::process::parent_id());
+        return Some(*FIRST_PARENT.get_or_init(std::os::unix::process::parent_id));
         #[cfg(not(unix))]
         None
     }

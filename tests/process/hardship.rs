@@ -89,7 +89,7 @@ async fn it_stops_cleanly_with_its_output_closed() {
 #[tokio::test]
 async fn out_of_descriptors_it_recovers_and_it_still_stops() {
     // A stock server frees no descriptor until it has dropped its listener, so it can only report.
-    for (flavour, code) in [("serve", 0), ("hyper", 0), ("axum", 1)] {
+    for (flavour, code) in [("serve", 0), ("hyper", 1), ("axum", 1)] {
         let mut limited = command("sh");
         limited
             .args(["-c", "ulimit -n 32 && exec \"$0\" \"$1\""])

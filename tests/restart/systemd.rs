@@ -4,7 +4,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::common::process::{Process, command};
@@ -96,7 +96,7 @@ async fn systemds_watchdog_is_fed_through_a_reload_and_a_stop() {
     service.first.printed("(replaced by a new process)").await;
 
     let request = unfinished_request(address).await;
-    rustix::process::kill_process(new, Signal::TERM).unwrap();
+    kill_process(new, Signal::TERM).unwrap();
     systemd.hear("STOPPING=1").await;
     systemd.hear("WATCHDOG=1").await;
     systemd.hear("WATCHDOG=1").await;
@@ -156,7 +156,7 @@ async fn the_new_process_is_left_for_systemd_to_adopt_so_that_it_sees_a_crash() 
 
     // This also shows that the old process leaves nothing behind for a restart to trip on.
     service.first.printed("shutdown: draining").await;
-    rustix::process::kill_process(new, Signal::KILL).unwrap();
+    kill_process(new, Signal::KILL).unwrap();
     until(async || std::net::TcpListener::bind(address).is_ok()).await;
     finish(request).await;
     service.first.expect_exit(0).await;
@@ -201,8 +201,9 @@ async fn traffic_that_outlasts_the_delay_gets_a_socket_advised_unless_a_balancer
         let systemd = Systemd::new();
         let service = systemd.start(&[("DRAIN_DELAY", "4s")]);
         let address = service.first.address().await;
+        let new = service.restart(service.first.id(), address).await;
         client::get(address, path).await.unwrap();
-        service.first.signal(Signal::TERM);
+        kill_process(new, Signal::TERM).unwrap();
         until(async || client::get(address, "/").await.is_err()).await;
         let warning = service.first.printed("so some may be lost").await;
         assert!(warning.contains(advice), "{warning}");
