@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::{TrySendError, http1, http2};
-use hyper::header::{HOST, HeaderMap, TRANSFER_ENCODING, USER_AGENT};
+use hyper::header::{ACCEPT, HOST, HeaderMap, TRANSFER_ENCODING, USER_AGENT};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
@@ -71,6 +71,14 @@ impl Client {
 
     pub fn get(target: &Target, options: &Options) -> Result<Self> {
         Self::build(target, options, Method::GET, Bytes::new())
+    }
+
+    /// Asks for events as a browser does, since a service may know a subscription by that.
+    pub fn subscription(target: &Target, options: &Options) -> Result<Self> {
+        let mut client = Self::get(target, options)?;
+        let accept = Arc::make_mut(&mut client.request).headers_mut().entry(ACCEPT);
+        accept.or_insert("text/event-stream, */*;q=0.1".parse()?);
+        Ok(client)
     }
 
     fn build(target: &Target, options: &Options, method: Method, body: Bytes) -> Result<Self> {

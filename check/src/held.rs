@@ -24,7 +24,7 @@ pub async fn open(target: &Target, options: &Options) -> Result<Ending> {
         let (socket, _) = client_async(request, target.connect().await?).await?;
         return Ok(Box::pin(read_websocket(socket)));
     }
-    let sent = Client::get(target, options)?.send(None).await;
+    let sent = Client::subscription(target, options)?.send(None).await;
     let (response, connection) = sent.map_err(|failure| anyhow!("it got {failure}"))?;
     Ok(Box::pin(async move {
         let outcome = read_to_end(response).await;

@@ -16,7 +16,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::ws::{CloseFrame, Message, WebSocketUpgrade};
 use axum::extract::{ConnectInfo, Request};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any, get};
 use futures_util::stream::{self, StreamExt};
@@ -85,6 +85,13 @@ async fn download() -> Body {
     Body::from_stream(stream::iter(["the start"]).chain(rest).map(io::Result::Ok))
 }
 
+async fn events(headers: HeaderMap) -> Result<Body, StatusCode> {
+    match headers.get("accept") {
+        Some(accept) if accept.as_bytes().starts_with(b"text/event-stream") => Ok(download().await),
+        _ => Err(StatusCode::NOT_ACCEPTABLE),
+    }
+}
+
 async fn websocket(upgrade: WebSocketUpgrade) -> Response {
     upgrade.on_upgrade(async |mut socket| {
         reached(if flaw_is("impatient") { Step::Finishing } else { Step::Signalled }).await;
@@ -115,7 +122,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .route("/download", after_the_first(download))
         .route("/flaky", after_the_first(|| async { StatusCode::TOO_MANY_REQUESTS }))
         .route("/grpc", get([("grpc-status", "14")]))
-        .route("/events", get(download))
+        .route("/events", get(events))
         .route("/ws", get(websocket))
         .route("/order", any(order))
         .into_make_service_with_connect_info::<SocketAddr>();
