@@ -64,23 +64,29 @@ impl Drain {
     /// }
     /// ```
     pub fn dismissed(&self) -> Dismissed {
-        Dismissed::new(self.state(), None)
+        Dismissed::new(self.state())
     }
 }
 
 impl Dismissed {
-    pub(crate) fn new(state: &Arc<State>, at_latest: Option<Instant>) -> Self {
+    pub(crate) fn new(state: &Arc<State>) -> Self {
         let leaving = Until::Status(|status| status.reached(Phase::Closing) || status.is_paused());
         Self {
             link: Link::new(state, LinkKind::Stream),
             step: Step::Serving(Wait::new(state, leaving)),
-            expiry: at_latest.map(Timer::at).unwrap_or_default(),
+            expiry: Timer::default(),
         }
     }
 
     pub(crate) fn at_last_call(state: &Arc<State>) -> Self {
         let step = Step::Unmarked(Wait::new(state, Until::Status(Status::has_last_call)));
-        Self { step, ..Self::new(state, None) }
+        Self { step, ..Self::new(state) }
+    }
+
+    pub(crate) fn leave_by(&mut self, moment: Option<Instant>) {
+        if let Some(moment) = moment {
+            self.expiry = Timer::at(moment);
+        }
     }
 }
 

@@ -215,8 +215,8 @@ impl State {
     }
 
     pub(crate) fn record(&self, event: Event) {
-        // Ordinary requests bring the first two, and must not write to shared memory while serving.
-        if !matches!(event, Event::Arrived | Event::Finished) {
+        // Ordinary requests bring these, and must not write to shared memory while serving.
+        if !matches!(event, Event::Arrived | Event::Finished | Event::Uploaded) {
             self.lineage().for_each(|state| state.ledger.ever.record(event));
         }
         self.ledgers().for_each(|ledger| ledger.in_stop.record(event));

@@ -1,6 +1,7 @@
 //! Streams that never end by themselves, and how they are ended between two messages.
 
 use std::pin::Pin;
+use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -69,12 +70,13 @@ impl Endless {
     ///     Endless::wrap(&drain, Sse::new(updates).into_response())
     /// }
     /// ```
-    pub fn wrap<B>(drain: &Drain, mut response: Response<B>) -> Response<ResponseBody<B>> {
+    pub fn wrap<B>(drain: &Drain, response: Response<B>) -> Response<ResponseBody<B>> {
+        let (mut head, body) = response.into_parts();
         let mut exchange = Pooled::detached();
-        let ending = Ending::when_dismissed(drain.state(), response.headers(), None);
+        let ending = Ending::when_dismissed(drain.state(), &mut head);
         exchange.get_mut().expect("it is new").extras().ending = Some(ending);
-        response.extensions_mut().insert(Notice::Endless);
-        response.map(|body| ResponseBody::new(Some(body), exchange))
+        head.extensions.insert(Notice::Endless);
+        Response::from_parts(head, ResponseBody::new(Some(body), exchange))
     }
 }
 
@@ -103,7 +105,13 @@ pub(super) struct Ending {
     framing: Framing,
     /// This is set while the stream still needs a gRPC status.
     grpc: Option<Grpc>,
+    /// This is set until the first poll.
+    expiry: Option<Expiry>,
 }
+
+/// When a stream's connection reaches its maximum age. A handler that wraps the stream cannot know.
+#[derive(Clone, Default)]
+pub(super) struct Expiry(pub(super) Arc<OnceLock<Instant>>);
 
 enum Step {
     Streaming(Dismissed),
@@ -113,12 +121,11 @@ enum Step {
 }
 
 impl Ending {
-    pub(super) fn when_dismissed(
-        state: &Arc<State>,
-        headers: &HeaderMap,
-        at_latest: Option<Instant>,
-    ) -> Self {
-        Self::new(Dismissed::new(state, at_latest), headers)
+    /// It leaves an [`Expiry`] in the response's extensions, for this crate's server to fill in.
+    pub(super) fn when_dismissed(state: &Arc<State>, head: &mut Parts) -> Self {
+        let expiry = Expiry::default();
+        head.extensions.insert(expiry.clone());
+        Self { expiry: Some(expiry), ..Self::new(Dismissed::new(state), &head.headers) }
     }
 
     pub(super) fn at_last_call(state: &Arc<State>, headers: &HeaderMap) -> Self {
@@ -127,7 +134,7 @@ impl Ending {
 
     fn new(dismissed: Dismissed, headers: &HeaderMap) -> Self {
         let step = Step::Streaming(dismissed);
-        Self { step, framing: Framing::of(headers), grpc: Grpc::of(headers) }
+        Self { step, framing: Framing::of(headers), grpc: Grpc::of(headers), expiry: None }
     }
 
     pub(super) fn is_between_messages(&self) -> bool {
@@ -141,6 +148,7 @@ impl Ending {
     ) -> Polled {
         match &mut self.step {
             Step::Streaming(dismissed) => {
+                dismissed.leave_by(self.expiry.take().and_then(|at| at.0.get().copied()));
                 if Pin::new(dismissed).poll(cx).is_ready() {
                     self.step = Step::Dismissed;
                 }

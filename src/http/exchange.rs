@@ -10,7 +10,7 @@ use http::{HeaderValue, Method, Response, StatusCode, Uri, header};
 
 use super::answer::{self, BoxBody};
 use super::debts::{Debt, Flag, Offer, Owed, Token, Upgrade};
-use super::endless::{self, Ending, IsEndless, Polled};
+use super::endless::{self, Ending, Expiry, IsEndless, Polled};
 use super::grpc::Grpc;
 use super::notice::Notice;
 use super::request::{Kind, RequestGuard, RequestInfo};
@@ -141,9 +141,11 @@ impl Exchange {
         } else if is_marked || matches!(inner, Some(Notice::Endless)) {
             // An inner notice means that the stream is being ended further in.
             if !matches!(inner, Some(Notice::Endless)) {
-                let expires_at = self.owed.as_ref().and_then(|owed| owed.response.debts.expires_at);
-                self.extras().ending =
-                    Some(Ending::when_dismissed(state, &head.headers, expires_at));
+                self.extras().ending = Some(Ending::when_dismissed(state, head));
+            }
+            let expires_at = self.owed.as_ref().and_then(|owed| owed.response.debts.expires_at);
+            if let (Some(at), Some(Expiry(expiry))) = (expires_at, head.extensions.get()) {
+                expiry.get_or_init(|| at);
             }
             self.set_course(Course::Endless, Debt::Endless);
             Some(Notice::Endless)

@@ -183,6 +183,8 @@ impl<S: Service<Request<B>, Response = Response<ResBody>>, B, ResBody> Question<
         let is_app_responsive =
             matches!(control, Some(Reply::Passes | Reply::Page | Reply::Stranger));
         let (route, is_own) = match (self.known, self.probe.reply()) {
+            // Any client can provoke a 4xx, and that must not hide the route from the prober.
+            (Route::Present, Some(Reply::Stranger)) => (Route::Present, false),
             (_, Some(Reply::Stranger)) => (Route::Absent, false),
             (Route::Present, Some(_)) => (Route::Present, true),
             // Only the probe is slow, so it is the app's own, and the prober can time it out.

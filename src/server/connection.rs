@@ -121,14 +121,14 @@ fn log_error<T>(result: Result<T, impl Into<BoxError>>) -> Option<T> {
 }
 
 async fn finish(lifecycle: &mut Lifecycle) {
-    let owed = lifecycle.finish();
+    let mut owed = lifecycle.finish();
     let wire = lifecycle.wire.clone();
     let (debts, state) = (&wire.debts, wire.debts.state());
     let upgrade = debts.upgrade.lock().take();
     let is_upgraded = upgrade.is_some();
     let tunnel = wire.tunnel.lock().upgrade();
     if let (Some(upgrade), Some(tunnel)) = (upgrade, tunnel) {
-        tunnel.outlive(&wire, *upgrade).await;
+        tunnel.outlive(&wire, *upgrade, &mut owed).await;
     }
     let Some(mut stream) = wire.take_stream() else { return };
     let io = as_io(&mut stream);

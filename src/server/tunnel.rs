@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::io::{Accepted, Wire};
 use super::websocket::WebSocket;
@@ -52,14 +52,17 @@ impl Tunnel {
     }
 
     /// Waits until the handler drops the connection, and ends it for the handler when time is up.
-    pub(super) async fn outlive(&self, wire: &Wire, upgrade: Upgrade) {
+    /// Raises `owed` if more of the output has to arrive.
+    pub(super) async fn outlive(&self, wire: &Wire, upgrade: Upgrade, owed: &mut u64) {
         // It may be the work of a child drain, which stops alone.
         let state =
             upgrade.guard.as_ref().map_or(wire.debts.state(), |guard| guard.state()).clone();
         let dismissed = async {
             match &upgrade {
                 Upgrade { is_websocket: true, is_endless: true, .. } => {
-                    Dismissed::new(&state, wire.debts.expires_at).await;
+                    let mut dismissed = Dismissed::new(&state);
+                    dismissed.leave_by(wire.debts.expires_at);
+                    dismissed.await;
                 }
                 Upgrade { guard: None, .. } => {
                     Wait::new(&state, Until::Phase(Phase::Drained)).await;
@@ -80,17 +83,17 @@ impl Tunnel {
             return self.end();
         }
         self.close_websocket(&state).await;
-        let has_lost_nothing =
-            self.shared.lock().websocket.as_ref().is_some_and(WebSocket::has_lost_nothing);
+        let websocket = self.shared.lock().websocket.take().unwrap_or_default();
         let Some(mut guard) = upgrade.guard.and_then(Arc::into_inner) else { return };
-        if !upgrade.is_endless {
-            state.record_unmarked(&upgrade.name);
+        if upgrade.is_endless {
+            return guard.mark(Event::Dismissed);
         }
-        if upgrade.is_endless || has_lost_nothing {
-            guard.mark(Event::Dismissed);
-        } else {
-            guard.mark_lost();
+        state.record_unmarked(&upgrade.name);
+        if !websocket.has_lost_nothing() {
+            return guard.mark_lost();
         }
+        guard.mark(Event::Dismissed);
+        *owed = websocket.answered_through.max(*owed);
     }
 
     /// Sends our Close, and reads on until the client's, because a message may cross ours.
@@ -117,11 +120,9 @@ impl Tunnel {
             () = sleep_until(deadline) => {}
         }
         self.end();
-        tokio::select! {
-            biased;
-            () = poll_fn(|cx| self.shared.lock().poll_client_close(cx)) => {}
-            () = sleep_until(deadline) => {}
-        }
+        // Unlike a `select!`, this ends even if the input uses up the task's budget at each poll.
+        let client_closed = poll_fn(|cx| self.shared.lock().poll_client_close(cx));
+        let _ = timeout_at(deadline, client_closed).await;
     }
 
     fn end(&self) {

@@ -25,6 +25,10 @@ pub(super) struct WebSocket {
     /// The client's last message has not been followed by one of ours.
     is_unanswered: bool,
     has_spoken_in_stop: bool,
+    /// The message that is going out is the first since the client's last.
+    is_answering: bool,
+    /// The offset on the wire at which the last such message ends.
+    pub(super) answered_through: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -105,7 +109,13 @@ impl WebSocket {
         let mut rest = &bytes[..count];
         while !rest.is_empty() {
             rest = &rest[self.output.follow(rest)..];
-            self.is_unanswered &= !self.output.is_data();
+            if self.output.is_data() {
+                self.is_answering |= std::mem::take(&mut self.is_unanswered);
+            }
+            if self.is_answering && self.output.is_between_messages() {
+                self.is_answering = false;
+                self.answered_through = io.wire.written();
+            }
         }
         // The handler may write nothing more. If this has to wait, its flush goes on with it.
         let _ = self.poll_close(io, cx);

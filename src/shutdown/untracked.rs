@@ -125,8 +125,14 @@ impl Watch<'_> {
 
     fn look(&mut self) {
         let stages = &self.untracked.stages;
-        let kinds =
-            [Event::Arrived, Event::Finished, Event::Dismissed, Event::HandedBack, Event::Failed];
+        let kinds = [
+            Event::Arrived,
+            Event::Finished,
+            Event::Dismissed,
+            Event::HandedBack,
+            Event::Failed,
+            Event::Uploaded,
+        ];
         let events = kinds.into_iter().map(|event| stages.count(event)).sum();
         let count = self.untracked.count();
         if events != self.events || count < self.fewest {

@@ -148,3 +148,13 @@ fn with_a_body_that_cannot_be_made_only_readiness_believes_an_unproven_failure()
     let status = |path| now(service.clone().oneshot(crate::support::get(path))).unwrap().status();
     assert_eq!(BOTH.map(status), [500, 200]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_request_that_the_app_turns_away_does_not_hide_a_route_that_it_has() {
+    let status = Arc::new(AtomicU16::default());
+    let service = layer().layer(with_probes(&status));
+    for (own, told) in [(200, 200), (403, 200), (503, 503)] {
+        status.store(own, SeqCst);
+        assert_eq!(ask(&service, "GET", "/readyz").await, told);
+    }
+}

@@ -162,6 +162,8 @@ fn an_age_limit_moves_endless_streams_and_marked_websockets() {
         let rig =
             Rig::start_with(setup, brisk(), |server| server.max_connection_age(ms(2000))).await;
         let second = http2_get(&rig.http2().await, "/events").await.unwrap().into_body();
+        let wrapped = http2_get(&rig.http2().await, "/feed").await.unwrap().into_body();
+        let wrapped = tokio::spawn(http2_read(wrapped));
         let mut first = rig.open("/events").await;
         let mut socket = rig.connect().await;
         upgrade(&mut socket, "/marked/ws").await;
@@ -171,6 +173,7 @@ fn an_age_limit_moves_endless_streams_and_marked_websockets() {
             assert!(stream.len() < 2000, "the stream goes on");
         }
         http2_read(second).await.unwrap();
+        soon(wrapped).await.unwrap().unwrap();
         assert_eq!(soon(socket.read_u8()).await.unwrap(), CLOSE);
     });
 }

@@ -11,7 +11,7 @@ use tower_drain::{Budget, Phase};
 
 use crate::common::client::{read_response, send};
 use crate::common::soon;
-use crate::rig::{Io, Rig, Setup, brisk, cut_names, everywhere, hasty, ms};
+use crate::rig::{Io, Rig, Setup, brisk, cut_names, everywhere, hasty, ms, on_both_runtimes};
 
 /// `/late` answers at once, and reads on in a plain task. The head's timeout is short.
 async fn start(setup: Setup, budget: Budget) -> (Rig, mpsc::UnboundedReceiver<Option<usize>>) {
@@ -100,5 +100,31 @@ fn a_client_that_reads_only_after_its_upload_gets_an_early_answer_while_serving(
         let mut client = rig.connect().await;
         soon(begin_post(&mut client, "/deny", 16 << 20, 16 << 20)).await;
         assert_eq!(read_response(&mut client).await.unwrap().0, 403);
+    });
+}
+
+#[test]
+fn the_task_that_read_a_long_upload_gets_time_to_store_it() {
+    on_both_runtimes(async |setup| {
+        let rig = Rig::new(setup, brisk().untracked(ms(1000)));
+        let (stored, mut events) = mpsc::unbounded_channel();
+        let closed = stored.clone();
+        rig.shutdown.close("database", async move { closed.send("closed").unwrap() });
+        let late = async move |body: Body| {
+            tokio::spawn(async move {
+                axum::body::to_bytes(body, 10).await.unwrap();
+                sleep(ms(200)).await;
+                stored.send("stored")
+            });
+        };
+        let app = rig.app().route("/late", post(late));
+        let rig = rig.serve(app, |server| server).await;
+        let mut client = rig.connect().await;
+        begin_post(&mut client, "/late", 2, 1).await;
+        read_response(&mut client).await.unwrap();
+        rig.stop_until(Phase::Draining).await;
+        sleep(ms(1500)).await;
+        client.write_all(b"x").await.unwrap();
+        assert_eq!(soon(events.recv()).await, Some("stored"));
     });
 }

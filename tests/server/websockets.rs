@@ -223,3 +223,35 @@ fn a_predicate_can_mark_a_websocket() {
         tokio::join!(rig.expect_clean(), leave(client));
     });
 }
+
+#[test]
+fn a_reply_that_is_still_in_the_kernel_is_owed() {
+    on_both_runtimes(async |setup| {
+        let (tell, mut told) = mpsc::unbounded_channel();
+        let rig = start_with(setup, brief(), move |mut socket, _| {
+            let tell = tell.clone();
+            async move {
+                socket.recv().await;
+                // This is more than the client's buffer takes, and less than the server's does.
+                socket.send(vec![0; 600 << 10].into()).await.unwrap();
+                tell.send(()).unwrap();
+                socket.recv().await;
+            }
+        })
+        .await;
+        let mut stalled = open(&rig, "/plain").await;
+        stalled.write_all(HI).await.unwrap();
+        soon(told.recv()).await;
+        assert_eq!(cut_names(&rig.report().await), ["response not delivered"]);
+    });
+}
+
+#[test]
+fn a_client_that_floods_and_ignores_the_close_does_not_hold_the_stop() {
+    on_both_runtimes(async |setup| {
+        let rig = start_with(setup, brisk(), async |_socket, _| std::future::pending().await).await;
+        let (mut client, flood) = (open(&rig, "/marked").await, HI.repeat(8000));
+        tokio::spawn(async move { while client.write_all(&flood).await.is_ok() {} });
+        rig.expect_clean().await;
+    });
+}
