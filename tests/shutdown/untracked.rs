@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
-use tower_drain::net::Connection;
+use tower_drain::net::{Connection, Listener};
 use tower_drain::{Budget, Phase, Report, Shutdown};
 
 use crate::support::{Events, forever, seconds, serving, work_for};
@@ -142,6 +142,18 @@ async fn our_own_tasks_that_outlast_the_work_are_not_taken_for_a_job() {
     let running = start(&shutdown).await;
     shutdown.admin("admin", forever()).background("refresh", forever());
     shutdown.check("cache", || sleep(seconds(1.9)));
+    expect_a_job_to_be_awaited(&shutdown, running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_signal_task_of_axums_own_server_does_not_hide_a_job() {
+    let shutdown = Shutdown::new(Budget::new().delay(seconds(0.0))).unwrap();
+    let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let listener = Listener::new(&shutdown.drain(), socket);
+    let closed = listener.closed();
+    let server = axum::serve(listener, axum::Router::new()).with_graceful_shutdown(closed);
+    let running = tokio::spawn(shutdown.server("http", server).run_with(sleep(seconds(0.01))));
+    sleep(seconds(0.5)).await;
     expect_a_job_to_be_awaited(&shutdown, running).await;
 }
 
