@@ -87,7 +87,7 @@ async fn unsent_output_is_seen_with_no_descriptor_free() {
         let mut files = Vec::new();
         loop {
             files.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
-            tokio::task::yield_now().await;
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
     });
     assert_loss_is_reported(&shutdown).await;
