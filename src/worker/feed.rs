@@ -26,8 +26,8 @@ use crate::{BoxError, Drain, Guard, Phase, Wait};
 
 /// A fetch that takes this long is logged. The time is above the 20 s of a long poll on SQS.
 const SLOW_FETCH: Duration = Duration::from_secs(30);
-/// A queue is gone for good if it still is after this many failed fetches, which take 11 s.
-const TRIES_WHEN_GONE: u32 = 8;
+/// A queue is gone for good once every fetch has said so for this long.
+const GONE_FOR_GOOD: Duration = Duration::from_secs(10);
 /// How long a suspect job waits in the queue if another suspect is ahead of it.
 const SUSPECT_TURN: Duration = Duration::from_secs(1);
 /// How long a suspect job waits in the queue if this worker cannot run it alone.
@@ -46,6 +46,7 @@ pub(super) struct Feed<Q: Source> {
     waiting: VecDeque<Waiting<Q::Job>>,
     attempts: JoinSet<()>,
     fetch_backoff: Backoff,
+    gone_since: Option<Instant>,
 }
 
 /// A job that is fetched but not started. Dropping this has it handed back.
@@ -85,6 +86,7 @@ impl<Q: Source> Feed<Q> {
             waiting: VecDeque::new(),
             attempts: JoinSet::new(),
             fetch_backoff: Backoff::default(),
+            gone_since: None,
         }
     }
 
@@ -290,6 +292,7 @@ impl<Q: Source> Feed<Q> {
             Ok(jobs) => {
                 context.contact.made();
                 self.fetch_backoff = Backoff::default();
+                self.gone_since = None;
                 if !jobs.is_empty() {
                     let _guard = self.outlast_maintenance().await;
                     self.accept(jobs, began);
@@ -307,13 +310,15 @@ impl<Q: Source> Feed<Q> {
     /// Returns the pause before the next fetch, or the error if there is to be none.
     fn fetch_failed(&mut self, error: BoxError) -> Result<Duration, BoxError> {
         let Context { drain, source, contact, .. } = &*self.context;
-        let failures = self.fetch_backoff.failures();
-        if failures >= TRIES_WHEN_GONE && cause::<QueueGone>(&error).is_some() {
+        let gone_since = self.gone_since.unwrap_or_else(Instant::now);
+        self.gone_since = cause::<QueueGone>(&error).map(|_| gone_since);
+        if self.gone_since.is_some_and(|since| since.elapsed() >= GONE_FOR_GOOD) {
             return Err(error);
         }
         let error = describe_error(&*error);
         // The lost answer may have held a job, and without a lease nothing brings that back.
-        if failures == 0 && source.lease().is_none() && !source.is_fetch_cancel_safe() {
+        if self.fetch_backoff.is_new() && source.lease().is_none() && !source.is_fetch_cancel_safe()
+        {
             drain.state().record_failure(FETCH, &format!("it may have stranded a job: {error}"));
         }
         let pause = self.fetch_backoff.after_failure();

@@ -105,7 +105,7 @@ impl Backoff {
         pause.min(LONGEST_PAUSE)
     }
 
-    pub(super) fn failures(&self) -> u32 {
-        self.failures
+    pub(super) fn is_new(&self) -> bool {
+        self.failures == 0
     }
 }
