@@ -1,8 +1,10 @@
 //! Empty jobs a second, and peak memory, of a worker against a bare loop on the same client.
 //!
 //! Both run 64 jobs at once, fetch no more than they have room for, and have the broker confirm each
-//! job's acknowledgement. On Redis both also check that the job is still theirs. Each run is a
-//! process of its own. It needs Linux and the three brokers, which it starts.
+//! job's acknowledgement. On Redis and Postgres both also check that the job is still theirs. Each run is a
+//! process of its own. It needs Linux and the brokers, which it starts.
+//!
+//! For Postgres it also measures what a long backlog and an idle worker cost.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -10,7 +12,7 @@ mod support;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::consumer::pull;
 use futures_util::future::try_join;
@@ -21,7 +23,7 @@ use support::server::{Kind, Server};
 use tokio::sync::Semaphore;
 use tower::service_fn;
 use tower_drain::worker::Worker;
-use tower_drain::{BoxError, Drain};
+use tower_drain::{BoxError, Drain, Phase};
 use tower_drain_queues::Settings;
 
 const CONCURRENCY: usize = 64;
@@ -29,7 +31,7 @@ const PAIRS: usize = 7;
 
 /// About half a second of work.
 fn job_count(kind: Kind) -> usize {
-    [30_000, 15_000, 4_000][kind as usize]
+    [30_000, 15_000, 4_000, 10_000][kind as usize]
 }
 
 const ACK_IF_OURS: &str = "
@@ -119,7 +121,92 @@ async fn bare(kind: Kind, url: String, queue: String) -> Result<f64, BoxError> {
             };
             bare_loop(jobs, fetch, ack).await
         }
+        Client::Postgres(acks) => {
+            let Client::Postgres(claims) = Client::connect(kind, &url).await? else {
+                unreachable!()
+            };
+            let claim = format!(
+                "UPDATE {queue} SET run_at = now() + interval '30 s', claims = claims + 2
+                WHERE id = ANY (ARRAY(
+                    SELECT id FROM {queue} WHERE claims < 1 AND run_at <= now()
+                    ORDER BY run_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+                RETURNING id, claims, payload"
+            );
+            let claim = claims.prepare(&claim).await?;
+            let delete = format!("DELETE FROM {queue} WHERE id = $1 AND claims = $2");
+            let (delete, acks) = (acks.prepare(&delete).await?, Arc::new(acks));
+            let fetch = async move |room| Ok(claims.query(&claim, &[&(room as i64)]).await?);
+            let ack = move |row: tokio_postgres::Row| {
+                let (acks, delete) = (acks.clone(), delete.clone());
+                let key: [i64; 2] = [row.get(0), row.get(1)];
+                async move { Ok(acks.execute(&delete, &[&key[0], &key[1]]).await.map(drop)?) }
+            };
+            bare_loop(jobs, fetch, ack).await
+        }
     }
+}
+
+/// The microseconds for each of the first jobs of a table in which so many are waiting.
+async fn time_per_job(waiting: u32) -> Result<f64, BoxError> {
+    const JOBS: usize = 8000;
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let Client::Postgres(client) = &fixture.client else { unreachable!() };
+    let table = &fixture.queue;
+    let fill =
+        format!("INSERT INTO {table} (payload) SELECT '' FROM generate_series(1, {waiting})");
+    client.batch_execute(&fill).await?;
+    client.batch_execute("CHECKPOINT").await?;
+
+    let (queue, drain) = (fixture.connect(fixture.settings()).await?, Drain::new());
+    let (began, count, stopper) = (Instant::now(), AtomicUsize::new(0), drain.clone());
+    let handler = service_fn(move |_| {
+        if count.fetch_add(1, Relaxed) == JOBS {
+            stopper.start();
+        }
+        async { Ok::<_, BoxError>(()) }
+    });
+    let worker =
+        tokio::spawn(Worker::new(&drain, queue, handler).concurrency(CONCURRENCY).into_future());
+    drain.reached(Phase::Draining).await;
+    let time = began.elapsed().as_secs_f64() * 1e6 / JOBS as f64;
+    worker.await??;
+    fixture.delete(table).await;
+    Ok(time)
+}
+
+/// The milliseconds of the server's CPU time that an idle worker uses in a second.
+async fn idle_cost() -> Result<f64, BoxError> {
+    const SECONDS: u32 = 10;
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let Client::Postgres(client) = &fixture.client else { unreachable!() };
+    let (queue, drain) = (fixture.connect(fixture.settings()).await?, Drain::new());
+    let backends = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend'";
+    let backends = client.query(backends, &[]).await?;
+    let nanoseconds = || -> f64 {
+        let path = |row: &tokio_postgres::Row| format!("/proc/{}/schedstat", row.get::<_, i32>(0));
+        let lines = backends.iter().filter_map(|row| std::fs::read_to_string(path(row)).ok());
+        lines.filter_map(|line| line.split(' ').next()?.parse::<f64>().ok()).sum()
+    };
+    let handler = service_fn(async |_| Ok::<_, BoxError>(()));
+    let before = nanoseconds();
+    let worker = tokio::spawn(Worker::new(&drain, queue, handler).into_future());
+    tokio::time::sleep(Duration::from_secs(SECONDS.into())).await;
+    let used = nanoseconds() - before;
+    drain.start();
+    worker.await??;
+    Ok(used / 1e6 / f64::from(SECONDS))
+}
+
+async fn postgres_costs() -> Result<(), BoxError> {
+    println!("postgres idle_cpu_ms_per_second: {:.2}", idle_cost().await?);
+    let mut pairs = Vec::new();
+    for _ in 0..3 {
+        pairs.push([time_per_job(10_000).await?, time_per_job(1_000_000).await?]);
+    }
+    let [few, many] = [0, 1].map(|side| median(pairs.iter().map(|pair| pair[side])));
+    println!("postgres microseconds_per_job: 10,000 waiting {few:.0}, 1,000,000 waiting {many:.0}");
+    println!("ratio postgres_backlog {:.2}", many / few);
+    Ok(())
 }
 
 async fn worker(kind: Kind, url: String, settings: Settings) -> Result<f64, BoxError> {
@@ -137,7 +224,7 @@ async fn worker(kind: Kind, url: String, settings: Settings) -> Result<f64, BoxE
     finished.recv().await;
     // The time ends with the last acknowledgement, as the bare loop's does.
     while drain.in_flight() > 0 {
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
     let seconds = began.elapsed().as_secs_f64();
     drain.start();
@@ -196,6 +283,9 @@ async fn main() -> Result<(), BoxError> {
             let ratio = median(pairs.iter().map(|[ours, bare]| ours[figure] / bare[figure]));
             println!("{name} {unit}: worker {ours:.0}, bare loop {bare:.0}");
             println!("ratio {name}_{unit} {ratio:.2}");
+        }
+        if kind == Kind::Postgres {
+            postgres_costs().await?;
         }
     }
     Ok(())

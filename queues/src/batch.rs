@@ -3,6 +3,8 @@
 use tokio::sync::{mpsc, oneshot};
 use tower_drain::BoxError;
 
+use crate::broker::describe;
+
 /// A larger batch would keep the broker from its other clients.
 const MAX_CALLS: usize = 256;
 
@@ -28,7 +30,7 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
                     Ok(answers) => (callers.into_iter().zip(answers))
                         .for_each(|(caller, answer)| drop(caller.send(Ok(answer)))),
                     Err(error) => (callers.into_iter())
-                        .for_each(|caller| drop(caller.send(Err(error.to_string())))),
+                        .for_each(|caller| drop(caller.send(Err(describe(&*error))))),
                 }
             }
         });

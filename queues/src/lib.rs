@@ -1,8 +1,8 @@
-//! Redis Streams, NATS JetStream and RabbitMQ as sources of jobs for a
+//! Postgres, Redis Streams, NATS JetStream and RabbitMQ as sources of jobs for a
 //! [`tower_drain::worker::Worker`]. A deploy loses no job, and a crash loses none either.
 //!
-//! Each broker has a feature of its own: `redis`, `nats` or `rabbitmq`. Connect a [`Queue`] with
-//! its [`Settings`], and give it to a worker whose handler takes a [`Message`].
+//! Each broker has a feature of its own: `postgres`, `redis`, `nats` or `rabbitmq`. Connect a
+//! [`Queue`] with its [`Settings`], and give it to a worker whose handler takes a [`Message`].
 //!
 //! ```no_run
 //! # #[cfg(feature = "redis")] mod example {
@@ -31,28 +31,40 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
-#![cfg(any(feature = "redis", feature = "nats", feature = "rabbitmq"))]
+#![cfg(any(feature = "postgres", feature = "redis", feature = "nats", feature = "rabbitmq"))]
+// The brokers share their helpers, and each uses only some.
+#![cfg_attr(
+    not(all(feature = "postgres", feature = "redis", feature = "nats", feature = "rabbitmq")),
+    allow(dead_code)
+)]
 
-#[cfg(any(feature = "redis", feature = "rabbitmq"))]
 mod batch;
 mod broker;
-mod error;
 #[cfg(feature = "nats")]
 mod jetstream;
 mod message;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 mod queue;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
+mod reconnect;
 #[cfg(feature = "redis")]
 mod redis_streams;
 mod settings;
+mod turns;
 
-pub use self::error::ConnectError;
 pub use self::message::Message;
-pub use self::queue::Queue;
+pub use self::queue::{ConnectError, Queue};
 pub use self::settings::Settings;
 
 /// Runs the code in the manual as tests.
-#[cfg(all(doctest, feature = "redis", feature = "nats", feature = "rabbitmq"))]
+#[cfg(all(
+    doctest,
+    feature = "postgres",
+    feature = "redis",
+    feature = "nats",
+    feature = "rabbitmq"
+))]
 #[doc = include_str!("../README.md")]
 mod manual {}

@@ -1,19 +1,28 @@
+//! The rules for retries, crashes and burial, which are the same on every broker.
+
+use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use tokio::sync::Mutex;
+#[cfg(feature = "postgres")]
+use tokio_postgres::{Socket, tls::MakeTlsConnect, tls::TlsConnect};
 use tower_drain::BoxError;
-use tower_drain::worker::Source;
+use tower_drain::worker::{Bury, History, LeaseLost, Source};
 
-use crate::broker::{Broker, Delivery, one_line, within};
-use crate::error::ConnectError;
+use crate::broker::{Broker, Delivery, Record, causes, describe, one_line, within};
 use crate::message::Message;
 use crate::settings::{REPLY_TIMEOUT, Settings};
+use crate::turns::Turns;
 
 /// Start-up makes several calls, and RabbitMQ is slow to create queues.
 const CONNECT_TIMEOUT: Duration = REPLY_TIMEOUT.saturating_mul(6);
 /// Larger fetches are no faster, and they keep the broker from its other clients.
 const MAX_BATCH: usize = 1024;
+/// How long a job that could not be buried waits in its queue.
+const BURIAL_PAUSE: Duration = Duration::from_secs(60);
+/// RabbitMQ cannot keep a message waiting for much longer.
+const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// A queue on a broker, as a [`Source`] for one [`Worker`](tower_drain::worker::Worker).
 ///
@@ -21,23 +30,46 @@ const MAX_BATCH: usize = 1024;
 /// |---|---|
 /// | is done | is acknowledged, and the broker confirms that |
 /// | is stopped by a deploy | goes back with its saved payload, and uses no attempt |
-/// | fails | uses an attempt, and runs again after a growing pause |
-/// | is held by a worker that dies | uses an attempt, and runs again on another worker |
-/// | has no attempt left | moves to the dead queue |
+/// | fails | uses an attempt, and goes on from its saved payload after a growing pause |
+/// | is [postponed](tower_drain::worker::Postpone) | goes on after the pause, 30 days at most, and uses no attempt |
+/// | is held by a worker that dies | uses an attempt, and runs again. After two deaths it runs alone |
+/// | fails its last attempt, returns [`Bury`], or is alone when its worker dies | moves to the dead queue |
 ///
 /// A broken connection is made again by itself.
 pub struct Queue {
     broker: Box<dyn Broker>,
     settings: Settings,
     renew_every: Duration,
+    turns: Mutex<Turns>,
 }
 
 impl Queue {
+    /// Connects to a table in Postgres 12 or later. It opens two connections of its own. For `tls`,
+    /// give `tokio_postgres::NoTls`, or the connector of a TLS library.
+    ///
+    /// # Errors
+    ///
+    /// If Postgres cannot be reached or refuses the password, or if a
+    /// [table](crate::postgres::schema) is missing, has other columns or cannot be written.
+    #[cfg(feature = "postgres")]
+    pub async fn postgres<T>(
+        config: tokio_postgres::Config,
+        tls: T,
+        settings: Settings,
+    ) -> Result<Self, ConnectError>
+    where
+        T: MakeTlsConnect<Socket, Stream: Send, TlsConnect: Send> + Clone + Send + Sync + 'static,
+        <T::TlsConnect as TlsConnect<Socket>>::Future: Send,
+    {
+        let connect = crate::postgres::Postgres::connect(config, tls, settings.clone());
+        Self::connect("Postgres", connect, settings).await
+    }
+
     /// Connects to a stream on Redis 6.2 or later. It opens two connections of its own.
     ///
     /// # Errors
     ///
-    /// If Redis cannot be reached or refuses the password, if the stream or its consumer group does
+    /// If Redis cannot be reached, refuses the password or is a cluster, if the stream or its consumer group does
     /// not exist, or if a setting cannot work.
     #[cfg(feature = "redis")]
     pub async fn redis(client: redis::Client, settings: Settings) -> Result<Self, ConnectError> {
@@ -45,12 +77,13 @@ impl Queue {
         Self::connect("Redis", connect, settings).await
     }
 
-    /// Connects to a stream on NATS JetStream, and creates its durable consumer if there is none.
+    /// Connects to a stream on NATS JetStream, and creates its durable consumer if there is none. It
+    /// also creates a small stream for notes on jobs that crash their workers.
     ///
     /// # Errors
     ///
     /// If NATS cannot be reached, if the stream does not exist or has other readers, if no other
-    /// stream stores the dead subject, or if a setting of the consumer could lose a job.
+    /// stream stores the dead subject, or if a setting of a stream or the consumer could lose a job.
     #[cfg(feature = "nats")]
     pub async fn nats(
         jetstream: async_nats::jetstream::Context,
@@ -60,8 +93,8 @@ impl Queue {
         Self::connect("NATS", connect, settings).await
     }
 
-    /// Connects to a queue on RabbitMQ 3.10 or later, and declares the queues in which failed jobs
-    /// wait. It opens a connection of its own, so leave lapin's automatic recovery off.
+    /// Connects to a queue on RabbitMQ 3.10 or later, and declares the queues in which jobs wait
+    /// to run again. It opens two connections of its own, so leave lapin's automatic recovery off.
     ///
     /// # Errors
     ///
@@ -87,26 +120,56 @@ impl Queue {
             settings.check()?;
             within(CONNECT_TIMEOUT, connect).await
         };
-        let broker = connected.await.map_err(|error| {
-            let queue = &settings.queue;
-            ConnectError(one_line(format_args!("cannot use '{queue}' on {broker}: {error}")))
-        })?;
-        Ok(Self { broker: Box::new(broker), renew_every: settings.lease / 3, settings })
+        let broker =
+            connected.await.map_err(|error| ConnectError::new(&settings, broker, &*error))?;
+        Ok(Self {
+            broker: Box::new(broker),
+            renew_every: settings.lease / 3,
+            turns: Mutex::new(Turns::new(1)),
+            settings,
+        })
     }
 
-    /// Why a job that has just been delivered must not run.
-    fn defect(&self, job: &dyn Delivery) -> Option<String> {
-        let is_spent = job.attempt() > self.settings.attempts;
-        let spent = || "its last worker died or lost touch with the broker".to_owned();
-        job.payload().err().or_else(|| is_spent.then(spent))
+    /// Returns a job that uses no attempt. Progress shows that it can run, and clears its strikes.
+    async fn release(&self, job: &Message, pause: Duration) -> Result<(), BoxError> {
+        let delivery = job.delivery()?;
+        let mut record = delivery.record();
+        if delivery.payload().is_ok_and(|delivered| delivered != job.payload()) {
+            record.strikes = 0;
+        }
+        delivery.release(job.payload().clone(), record, pause).await
     }
 
-    async fn bury(&self, job: &dyn Delivery, attempts: u32, error: String) -> Result<(), BoxError> {
-        let (error, id) = (one_line(error), one_line(job.id()));
-        job.bury(attempts, &error).await?;
-        tracing::error!(queue = self.settings.queue, id, attempts, error, "a job was buried");
-        Ok(())
+    async fn bury(&self, job: &Message, error: &BoxError) -> Result<(), BoxError> {
+        let delivery = job.delivery()?;
+        let has_run = defect(delivery).is_none();
+        let attempts = if has_run { job.attempt() } else { delivery.record().attempts };
+        let error = describe(&**error);
+        let (queue, id) = (&self.settings.queue, one_line(job.id()));
+        match delivery.bury(job.payload().clone(), attempts, error.clone()).await {
+            Ok(()) => {
+                tracing::error!(queue, id, attempts, error, "a job was buried");
+                Ok(())
+            }
+            Err(trouble) if trouble.is::<LeaseLost>() => Err(trouble),
+            // A job that is kept until the dead queue works would fill the worker's prefetch, and
+            // one that is dropped would count against the broker's own limit on deliveries.
+            Err(trouble) => {
+                let trouble = describe(&*trouble);
+                tracing::error!(queue, id, error = trouble, "cannot bury a job; it stays queued");
+                self.release(job, BURIAL_PAUSE).await?;
+                Err(LeaseLost::new().into())
+            }
+        }
     }
+}
+
+/// Why a job must not run.
+fn defect(job: &dyn Delivery) -> Option<String> {
+    if job.record().strikes >= Record::GUILTY {
+        return Some("it was running alone when its worker died or lost touch".to_owned());
+    }
+    job.payload().err()
 }
 
 impl Source for Queue {
@@ -114,46 +177,58 @@ impl Source for Queue {
     type Error = BoxError;
 
     async fn fetch(&self, room: usize) -> Result<Vec<Message>, BoxError> {
-        let (mut jobs, mut burials) = (Vec::new(), Vec::new());
-        for job in self.broker.fetch(room.clamp(1, MAX_BATCH)).await? {
-            match self.defect(&*job) {
-                None => jobs.push(Message::new(job)),
-                Some(defect) => burials.push(async move {
-                    let burial = self.bury(&*job, job.attempt() - 1, defect);
-                    within(self.renew_every, burial).await
-                }),
-            }
-        }
-        // A job that cannot be buried is delivered again. It must not cost the others an attempt.
-        if let Some(error) = join_all(burials).await.into_iter().find_map(Result::err) {
-            let error = one_line(format_args!("cannot bury a job: {error}"));
-            if jobs.is_empty() {
-                return Err(error.into());
-            }
-            tracing::warn!(queue = self.settings.queue, "{error}");
-        }
-        Ok(jobs)
+        let jobs = self.turns.lock().await.fetch(&*self.broker, room.clamp(1, MAX_BATCH)).await?;
+        Ok(jobs.into_iter().map(Message::delivered).collect())
     }
 
     async fn ack(&self, job: &Message) -> Result<(), BoxError> {
-        job.delivery.ack().await
+        job.delivery()?.ack().await
     }
 
     async fn fail(&self, job: &Message, error: &BoxError) -> Result<(), BoxError> {
-        match job.attempt() {
-            attempt if attempt < self.settings.attempts => {
-                job.delivery.retry(self.settings.pause_after(attempt)).await
-            }
-            attempt => self.bury(&*job.delivery, attempt, error.to_string()).await,
+        if self.buries(job, error) {
+            // The box keeps this rare, large future out of every job's own.
+            return Box::pin(self.bury(job, error)).await;
         }
+        let record = Record { attempts: job.attempt(), strikes: 0 };
+        let pause = self.settings.pause_after(job.attempt());
+        job.delivery()?.release(job.payload().clone(), record, pause).await
     }
 
     async fn hand_back(&self, job: &Message) -> Result<(), BoxError> {
-        job.delivery.hand_back(job.payload().clone()).await
+        self.release(job, Duration::ZERO).await
+    }
+
+    async fn postpone(&self, job: &Message, pause: Duration) -> Result<(), BoxError> {
+        self.release(job, pause.min(LONGEST_POSTPONEMENT)).await
+    }
+
+    fn buries(&self, job: &Message, error: &BoxError) -> bool {
+        job.attempt() >= self.settings.attempts || causes(&**error).any(|cause| cause.is::<Bury>())
+    }
+
+    fn history(&self, job: &Message) -> History {
+        let Ok(delivery) = job.delivery() else { return History::Clean };
+        if let Some(defect) = defect(delivery) {
+            return History::Hopeless(defect);
+        }
+        let Record { attempts, strikes } = delivery.record();
+        let is_last = job.attempt() >= self.settings.attempts;
+        if strikes >= Record::SUSPECT || (strikes > 0 && is_last) {
+            History::Suspect
+        } else if attempts > 0 {
+            History::Failed
+        } else {
+            History::Clean
+        }
+    }
+
+    async fn isolate(&self, job: &Message) -> Result<(), BoxError> {
+        job.delivery()?.isolate().await
     }
 
     fn name(&self, job: &Message) -> String {
-        [&self.settings.queue, " ", &job.delivery.id()].concat()
+        [&self.settings.queue, " ", &job.id()].concat()
     }
 
     fn lease(&self) -> Option<Duration> {
@@ -165,15 +240,16 @@ impl Source for Queue {
     }
 
     async fn renew(&self, job: &Message) -> Result<(), BoxError> {
-        job.delivery.renew().await
+        job.delivery()?.renew(job.payload().clone()).await
     }
 
     fn set_concurrency(&mut self, jobs: usize) {
+        *self.turns.get_mut() = Turns::new(jobs);
         self.broker.set_concurrency(jobs);
     }
 
     async fn stop_fetching(&self) -> Result<Vec<Message>, BoxError> {
-        Ok(self.broker.stop_fetching().await?.into_iter().map(Message::new).collect())
+        Ok(self.broker.stop_fetching().await?.into_iter().map(Message::delivered).collect())
     }
 
     async fn close(&self) -> Result<(), BoxError> {
@@ -186,3 +262,29 @@ impl fmt::Debug for Queue {
         f.debug_struct("Queue").field("settings", &self.settings).finish_non_exhaustive()
     }
 }
+
+/// A [`Queue`] could not be connected or set up. The message names the queue and the cause.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ConnectError(String);
+
+impl ConnectError {
+    pub(crate) fn new(settings: &Settings, broker: &str, cause: &(dyn Error + 'static)) -> Self {
+        let queue = one_line(&settings.queue);
+        Self(format!("cannot use '{queue}' on {broker}: {}", describe(cause)))
+    }
+}
+
+impl fmt::Display for ConnectError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// This is the same as `Display`, because `main` prints it when it returns the error.
+impl fmt::Debug for ConnectError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Error for ConnectError {}

@@ -14,8 +14,10 @@ const LONGEST_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 /// A job runs within this time of the end of an outage.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60 * 60);
-/// Steep growth covers minutes in a few attempts, and RabbitMQ needs a queue for each pause.
+/// Steep growth keeps a job that can never work from running often.
 const PAUSE_GROWTH: u32 = 4;
+/// With the default pauses, these last a little over a day.
+const DEFAULT_ATTEMPTS: u32 = 30;
 
 /// Where a [`Queue`](crate::Queue) finds its jobs, and how it retries them.
 ///
@@ -29,6 +31,7 @@ pub struct Settings {
     pub(crate) field: String,
     pub(crate) lease: Duration,
     pub(crate) attempts: u32,
+    pub(crate) trims: bool,
     first_pause: Duration,
 }
 
@@ -37,6 +40,7 @@ impl Settings {
     ///
     /// | broker | `queue` | `dead` |
     /// |---|---|---|
+    /// | Postgres | a table | a table |
     /// | Redis | a stream | a stream |
     /// | NATS | a stream | a subject of another stream |
     /// | RabbitMQ | a queue | a queue |
@@ -47,13 +51,14 @@ impl Settings {
             group: "workers".to_owned(),
             field: "job".to_owned(),
             lease: Duration::from_secs(30),
-            attempts: 6,
+            attempts: DEFAULT_ATTEMPTS,
+            trims: false,
             first_pause: Duration::from_secs(1),
         }
     }
 
     /// The consumer group on Redis, or the durable consumer on NATS. The default is `workers`.
-    /// RabbitMQ does not use it.
+    /// The other brokers do not use it.
     pub fn group(mut self, name: impl Into<String>) -> Self {
         self.group = name.into();
         self
@@ -66,6 +71,13 @@ impl Settings {
         self
     }
 
+    /// Has the worker trim a Redis stream, as far as every group has finished its entries. Leave it
+    /// off if the stream has readers outside a group. The other brokers do not use it.
+    pub fn trim_finished(mut self) -> Self {
+        self.trims = true;
+        self
+    }
+
     /// How long a worker may be out of touch with the broker and still keep its jobs. The default
     /// is 30 s, and it may be from a second to a day. Jobs may take longer, since it is renewed.
     pub fn lease(mut self, lease: Duration) -> Self {
@@ -73,15 +85,15 @@ impl Settings {
         self
     }
 
-    /// How many times a job may fail, or be held by a worker that dies, before it moves to the
-    /// dead queue. The default is 6.
+    /// How many attempts a job has. If the last one fails, the job moves to the dead queue. The
+    /// default is 30, which lasts about a day.
     pub fn attempts(mut self, attempts: u32) -> Self {
         self.attempts = attempts;
         self
     }
 
     /// The pause after a job's first failure. Each later one is four times as long, up to an hour.
-    /// The default is 1 s.
+    /// The default is 1 s. Up to a quarter is added by chance, so that retries spread out.
     pub fn retry_pause(mut self, first: Duration) -> Self {
         self.first_pause = first;
         self
@@ -90,7 +102,8 @@ impl Settings {
     /// The pause after this attempt has failed. Attempts count from one.
     pub(crate) fn pause_after(&self, attempt: u32) -> Duration {
         let growth = PAUSE_GROWTH.saturating_pow(attempt.saturating_sub(1));
-        self.first_pause.saturating_mul(growth).min(LONGEST_PAUSE)
+        let pause = self.first_pause.saturating_mul(growth).min(LONGEST_PAUSE);
+        pause.mul_f64(1.0 + fastrand::f64() / 4.0)
     }
 
     /// How long a fetch may take. The jobs of a longer one would arrive with their lease over.
@@ -104,7 +117,7 @@ impl Settings {
     }
 
     pub(crate) fn check(&self) -> Result<(), BoxError> {
-        let Self { queue, dead, group, field, lease, attempts, first_pause } = self;
+        let Self { queue, dead, group, field, lease, attempts, first_pause, .. } = self;
         let names = [("queue", queue), ("dead queue", dead), ("group", group), ("field", field)];
         let problem = if let Some((what, _)) = names.iter().find(|(_, name)| name.is_empty()) {
             format!("the name of the {what} is empty")
@@ -124,5 +137,19 @@ impl Settings {
             return Ok(());
         };
         Err(problem.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_retries_last_about_a_day_and_spread_out() {
+        fastrand::seed(1);
+        let settings = Settings::new("jobs", "dead");
+        let total: Duration = (1..settings.attempts).map(|used| settings.pause_after(used)).sum();
+        assert!((24..30).contains(&(total.as_secs() / 3600)), "{total:?}");
+        assert_ne!(settings.pause_after(9), settings.pause_after(9));
     }
 }

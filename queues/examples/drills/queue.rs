@@ -1,16 +1,20 @@
-//! The program that the tests of real brokers run: `drill_queue redis|nats|rabbitmq`.
+//! The program that the tests of real brokers run: `drill_queue redis|nats|rabbitmq|postgres`.
 //!
 //! A job is the text `id:next:steps:ms`. The id `poison` fails, and `crash` aborts the process.
-//! Settings: `URL`, `QUEUE`, `DEAD`, `CONCURRENCY`, `LEASE_MS` and `ATTEMPTS`.
+//! `flaky` fails after twenty steps of each run.
+//!
+//! Settings: `URL`, `QUEUE`, `DEAD`, `CONCURRENCY`, `LEASE_MS` and `ATTEMPTS`. With `SET_UP=1` it
+//! makes the tables on Postgres, and exits.
 
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
+use tokio_postgres::NoTls;
 use tower::service_fn;
 use tower_drain::worker::{Job, Progress, Worker};
 use tower_drain::{BoxError, Report, Shutdown};
-use tower_drain_queues::{Message, Queue, Settings};
+use tower_drain_queues::{Message, Queue, Settings, postgres};
 
 async fn run(mut job: Job<Message>) -> Result<Progress, BoxError> {
     let text = String::from_utf8(job.payload().to_vec())?;
@@ -23,7 +27,8 @@ async fn run(mut job: Job<Message>) -> Result<Progress, BoxError> {
         "crash" => std::process::abort(),
         _ => {}
     }
-    for step in next.parse::<u64>()?..steps.parse()? {
+    let first: u64 = next.parse()?;
+    for step in first..steps.parse()? {
         if job.is_cancelling() {
             return Ok(job.checkpoint());
         }
@@ -31,6 +36,9 @@ async fn run(mut job: Job<Message>) -> Result<Progress, BoxError> {
         println!("step {id} {step}");
         job.set_payload(format!("{id}:{}:{steps}:{ms}", step + 1));
         job.save();
+        if id == "flaky" && step - first == 19 {
+            return Err("a passing fault".into());
+        }
     }
     println!("end {id}");
     Ok(Progress::done())
@@ -61,7 +69,14 @@ async fn main() -> Result<Report, BoxError> {
             let connection = lapin::DefaultConnectionBuilder::new()?.with_uri_str(url);
             Queue::rabbitmq(connection, settings).await?
         }
-        _ => return Err("usage: drill_queue redis|nats|rabbitmq".into()),
+        Some("postgres") if setting::<u8>("SET_UP", "0")? == 1 => {
+            let (client, connection) = tokio_postgres::connect(&url, NoTls).await?;
+            tokio::spawn(connection);
+            postgres::create_tables(&client, &settings).await?;
+            std::process::exit(0);
+        }
+        Some("postgres") => Queue::postgres(url.parse()?, NoTls, settings).await?,
+        _ => return Err("usage: drill_queue redis|nats|rabbitmq|postgres".into()),
     };
     let worker = Worker::new(&shutdown.drain(), queue, service_fn(run));
     shutdown.worker("jobs", worker.concurrency(setting("CONCURRENCY", "8")?));

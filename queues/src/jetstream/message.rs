@@ -4,21 +4,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::header::{NATS_EXPECTED_STREAM, NATS_MESSAGE_ID};
-use async_nats::jetstream::{AckKind, Context};
+use async_nats::jetstream::context::{PublishError, PublishErrorKind};
+use async_nats::jetstream::{self, AckKind, Context, ErrorCode};
 use async_nats::{Client, HeaderMap, Request, Subject};
 use bytes::Bytes;
 use tower_drain::BoxError;
 
-use crate::broker::{ATTEMPTS, Delivery, ERROR, Reply, within};
+use super::notes::Notes;
+use crate::broker::{
+    ATTEMPTS, Delivery, ERROR, ID, PREFIX, Record, Reply, STRIKES, causes, millis, within,
+};
 use crate::settings::Settings;
 
 /// The header that holds a buried job's own subject.
 const SUBJECT: &str = "tower-drain-v1-subject";
+/// The header that holds how many milliseconds a copy waits after its first delivery.
+const PAUSE: &str = "tower-drain-v1-pause";
+/// How the `Nats-Msg-Id` of a copy starts.
+const COPY: &str = "tower-drain-v1:";
 
 /// What all the messages of one worker share.
 pub(super) struct Shared {
     pub(super) client: Client,
     pub(super) context: Context,
+    pub(super) notes: Notes,
     pub(super) settings: Settings,
 }
 
@@ -31,7 +40,8 @@ pub(super) struct Received {
     sequence: u64,
     /// When the stream stored it. A stream that is made again reuses its sequence numbers.
     stored_at: u64,
-    attempt: u32,
+    deliveries: u32,
+    record: Record,
 }
 
 impl Received {
@@ -43,18 +53,63 @@ impl Received {
         let reply = reply.ok_or("a message has no reply subject")?;
         let [deliveries, sequence, _, stored_at] =
             numbers_in(&reply).ok_or("a message's reply subject is not one of JetStream's")?;
-        let deliveries = u32::try_from(deliveries).unwrap_or(u32::MAX).max(1);
-        let earlier = headers.as_ref().and_then(|all| all.get(ATTEMPTS)?.as_str().parse().ok());
-        Ok(Self {
+        let mut job = Self {
             shared: shared.clone(),
-            reply,
-            attempt: deliveries.saturating_add(earlier.unwrap_or(0)),
             subject,
             headers,
             payload,
+            reply,
             sequence,
             stored_at,
-        })
+            deliveries: u32::try_from(deliveries).unwrap_or(u32::MAX),
+            record: Record::default(),
+        };
+        let count = |name| job.header(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let stored = Record { attempts: count(ATTEMPTS), strikes: count(STRIKES) };
+        let first_run = if job.pause().is_some() { 2 } else { 1 };
+        job.record = stored.after_deaths(job.deliveries.saturating_sub(first_run));
+        Ok(job)
+    }
+
+    /// Whether the broker must be called before the job can run.
+    pub(super) fn needs_screening(&self) -> bool {
+        self.pause().is_some() || self.record.strikes == Record::SUSPECT
+    }
+
+    /// Sends a copy off to wait for its pause, or else looks up whether it killed its last worker.
+    pub(super) async fn screen(mut self) -> Option<Self> {
+        let Shared { client, notes, settings, .. } = &*self.shared;
+        if let Some(pause) = self.pause().filter(|_| self.deliveries == 1) {
+            // If this is lost, the copy comes back after a lease instead.
+            let nak = client.publish(self.reply.clone(), AckKind::Nak(Some(pause)).into());
+            let _ = within(settings.call_timeout(), nak).await;
+            return None;
+        }
+        if self.record.strikes == Record::SUSPECT
+            && let Ok(true) = within(settings.call_timeout(), notes.read(&self.key())).await
+        {
+            self.record.strikes = Record::GUILTY;
+        }
+        Some(self)
+    }
+
+    fn header(&self, name: &str) -> Option<&str> {
+        Some(self.headers.as_ref()?.get(name)?.as_str())
+    }
+
+    fn producers_id(&self) -> Option<&str> {
+        self.header(NATS_MESSAGE_ID.as_ref()).filter(|id| !id.starts_with(COPY))
+    }
+
+    fn pause(&self) -> Option<Duration> {
+        // A worker of version 0.1 keeps the header in a copy that it makes, but changes the id.
+        self.header(NATS_MESSAGE_ID.as_ref())?.strip_prefix(COPY)?.strip_prefix("wait:")?;
+        self.header(PAUSE)?.parse().ok().map(Duration::from_millis)
+    }
+
+    /// What tells this message from every other of its stream.
+    fn key(&self) -> String {
+        format!("{}:{}", self.sequence, self.stored_at)
     }
 
     /// Sends an acknowledgement as a request. The client's plain `ack` awaits no reply.
@@ -65,77 +120,136 @@ impl Received {
         Ok(())
     }
 
-    /// The producer's headers, without those that were instructions for storing the first copy.
     /// The id is the same on every try, so the server stores one copy however often it is sent.
-    fn headers_for_copy(&self, purpose: &str, attempts: u32) -> HeaderMap {
+    fn own_headers(&self, purpose: &str, attempts: u32) -> HeaderMap {
         let mut copy = HeaderMap::new();
-        for (name, values) in self.headers.iter().flat_map(HeaderMap::iter) {
-            if !AsRef::<str>::as_ref(name).starts_with("Nats-") {
-                values.iter().for_each(|value| copy.append(name.clone(), value.clone()));
-            }
-        }
-        let (queue, Self { sequence, stored_at, .. }) = (&self.shared.settings.queue, self);
-        let id = format!("tower-drain-v1:{purpose}:{queue}:{sequence}:{stored_at}");
-        copy.insert(NATS_MESSAGE_ID, id);
+        let queue = &self.shared.settings.queue;
+        copy.insert(NATS_MESSAGE_ID, format!("{COPY}{purpose}:{queue}:{}", self.key()));
+        copy.insert(ID, self.id());
         copy.insert(ATTEMPTS, attempts.to_string());
         copy
     }
 
-    /// Stores a copy, and only then acknowledges the original. A fault between the two can repeat
-    /// the job, but cannot lose it.
-    async fn replace(
-        &self,
-        to: Subject,
-        headers: HeaderMap,
-        payload: Bytes,
-    ) -> Result<(), BoxError> {
+    /// Adds the producer's headers, without those that were instructions for storing the original.
+    fn with_producers_headers(&self, mut copy: HeaderMap) -> HeaderMap {
+        for (name, values) in self.headers.iter().flat_map(HeaderMap::iter) {
+            let text: &str = name.as_ref();
+            if !text.starts_with("Nats-") && !text.starts_with(PREFIX) {
+                values.iter().for_each(|value| copy.append(name.clone(), value.clone()));
+            }
+        }
+        copy
+    }
+
+    /// Stores a copy. The original is acknowledged only afterwards, so a fault between the two can
+    /// repeat the job, but cannot lose it.
+    async fn store(&self, to: &str, headers: HeaderMap, payload: Bytes) -> Result<(), BoxError> {
         let Shared { context, settings, .. } = &*self.shared;
         let publish =
-            async { Ok(context.publish_with_headers(to, headers, payload).await?.await?) };
-        within(settings.call_timeout(), publish).await?;
-        self.confirm(AckKind::Ack).await
+            async { context.publish_with_headers(to.to_owned(), headers, payload).await?.await };
+        within(settings.call_timeout(), publish).await.map(drop)
+    }
+
+    async fn note(&self, is_alone: bool) -> Result<(), BoxError> {
+        let Shared { notes, settings, .. } = &*self.shared;
+        within(settings.call_timeout(), notes.write(&self.key(), is_alone)).await
     }
 }
 
 impl Delivery for Received {
     fn id(&self) -> String {
-        self.sequence.to_string()
+        let id = self.header(ID).or_else(|| self.producers_id());
+        id.map_or_else(|| self.sequence.to_string(), str::to_owned)
     }
 
     fn payload(&self) -> Result<Bytes, String> {
         Ok(self.payload.clone())
     }
 
-    fn attempt(&self) -> u32 {
-        self.attempt
+    fn headers(&self) -> Vec<(String, String)> {
+        let all = self.with_producers_headers(HeaderMap::new());
+        let pairs = all.iter().flat_map(|(name, values)| values.iter().map(move |one| (name, one)));
+        pairs.map(|(name, value)| (name.to_string(), value.to_string())).collect()
+    }
+
+    fn record(&self) -> Record {
+        self.record
     }
 
     fn ack(&self) -> Reply<'_> {
         Box::pin(self.confirm(AckKind::Ack))
     }
 
-    fn renew(&self) -> Reply<'_> {
+    fn renew(&self, _: Bytes) -> Reply<'_> {
         Box::pin(self.confirm(AckKind::Progress))
     }
 
-    /// A NAK would count an attempt, and cannot carry the payload.
-    fn hand_back(&self, payload: Bytes) -> Reply<'_> {
-        let mut headers = self.headers_for_copy("back", self.attempt - 1);
+    fn isolate(&self) -> Reply<'_> {
+        Box::pin(self.note(true))
+    }
+
+    /// A NAK looks like a death and cannot carry the payload, so it serves only if the stream has no
+    /// room for a copy.
+    fn release(&self, payload: Bytes, record: Record, pause: Duration) -> Reply<'_> {
+        let purpose = if pause.is_zero() { "back" } else { "wait" };
+        let mut headers = self.with_producers_headers(self.own_headers(purpose, record.attempts));
         headers.insert(NATS_EXPECTED_STREAM, self.shared.settings.queue.as_str());
-        Box::pin(self.replace(self.subject.clone(), headers, payload))
+        headers.insert(STRIKES, record.strikes.to_string());
+        headers.insert(PAUSE, millis(pause).to_string());
+        // Steps may run again after a failure, but not after a clean stop.
+        let may_nak = payload == self.payload || record.attempts > self.record.attempts;
+        Box::pin(async move {
+            match self.store(&self.subject, headers, payload).await {
+                Ok(()) => self.confirm(AckKind::Ack).await,
+                Err(error) if may_nak && refusal(&error).is_some() => {
+                    if (1..Record::GUILTY).contains(&self.record.strikes) {
+                        self.note(false).await?;
+                    }
+                    self.confirm(AckKind::Nak(Some(pause))).await
+                }
+                Err(error) => Err(error),
+            }
+        })
     }
 
-    fn retry(&self, pause: Duration) -> Reply<'_> {
-        Box::pin(self.confirm(AckKind::Nak(Some(pause))))
+    /// Headers count towards the size limit, so a large job leaves out as many as it has to.
+    fn bury(&self, payload: Bytes, attempts: u32, error: String) -> Reply<'_> {
+        let mut own = self.own_headers("dead", attempts);
+        own.insert(ERROR, error);
+        own.insert(SUBJECT, self.subject.as_str());
+        let dead = &self.shared.settings.dead;
+        Box::pin(async move {
+            for headers in [self.with_producers_headers(own.clone()), own] {
+                match self.store(dead, headers, payload.clone()).await {
+                    Ok(()) => return self.confirm(AckKind::Ack).await,
+                    Err(error) if refusal(&error) == Some(Refusal::TooLarge) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            self.store(dead, HeaderMap::new(), self.payload.clone()).await?;
+            self.confirm(AckKind::Ack).await
+        })
     }
+}
 
-    fn bury<'a>(&'a self, attempts: u32, error: &'a str) -> Reply<'a> {
-        let mut headers = self.headers_for_copy("dead", attempts);
-        headers.insert(ERROR, error);
-        headers.insert(SUBJECT, self.subject.as_str());
-        let dead = self.shared.settings.dead.as_str().into();
-        Box::pin(self.replace(dead, headers, self.payload.clone()))
+#[derive(PartialEq, Eq)]
+enum Refusal {
+    TooLarge,
+    Other,
+}
+
+/// Returns `None` if the copy may have been stored in spite of the error.
+fn refusal(error: &BoxError) -> Option<Refusal> {
+    if error.downcast_ref::<PublishError>()?.kind() == PublishErrorKind::MaxPayloadExceeded {
+        return Some(Refusal::TooLarge);
     }
+    let answer = causes(&**error).find_map(|cause| cause.downcast_ref::<jetstream::Error>())?;
+    Some(match answer.error_code() {
+        ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM => {
+            Refusal::TooLarge
+        }
+        _ => Refusal::Other,
+    })
 }
 
 /// Reads the count of deliveries, the stream's and the consumer's sequence numbers, and the time.

@@ -2,21 +2,28 @@
 //! that a lease has ended, so the worker goes by the time since the last renewal.
 
 mod message;
+mod notes;
 mod setup;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_nats::connection::State;
-use async_nats::jetstream::Context;
 use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::consumer::pull::BatchConfig;
+use async_nats::jetstream::context::{ConsumerInfoErrorKind, GetStreamError, GetStreamErrorKind};
+use async_nats::jetstream::stream::RetentionPolicy;
+use async_nats::jetstream::{Context, ErrorCode};
 use async_nats::{StatusCode, Subject, Subscriber};
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 use tower_drain::BoxError;
+use tower_drain::worker::QueueGone;
 
 use self::message::{Received, Shared};
+use self::notes::Notes;
 use crate::broker::{Broker, Deliveries, Reply, within};
 use crate::settings::{FETCH_WAIT, Settings};
 
@@ -30,14 +37,16 @@ pub(crate) struct JetStream {
 
 impl JetStream {
     pub(crate) async fn connect(context: Context, settings: Settings) -> Result<Self, BoxError> {
-        let consumer = setup::consumer(&context, &settings).await?;
-        let shared = Arc::new(Shared { client: context.client(), context, settings });
+        let stream = context.get_stream(&settings.queue).await?;
+        let consumer = setup::consumer(&context, &stream, &settings).await?;
+        let notes = Notes::beside(&context, &stream.cached_info().config).await?;
+        let shared = Arc::new(Shared { client: context.client(), context, notes, settings });
         Ok(Self { shared, consumer, inbox: Mutex::new(None) })
     }
 
     /// Asks for up to `room` messages, and adds them to `jobs` as they come. The client's own
     /// `fetch` would wait five seconds for a broken connection.
-    async fn pull(&self, room: usize, jobs: &mut Deliveries) -> Result<(), BoxError> {
+    async fn pull(&self, room: usize, jobs: &mut Vec<Received>) -> Result<(), BoxError> {
         let Shared { client, settings, .. } = &*self.shared;
         // The client would keep the request, and send it when nobody waits for the answer.
         if client.connection_state() != State::Connected {
@@ -68,9 +77,7 @@ impl JetStream {
                 () = &mut rest_is_late, if !jobs.is_empty() => return Ok(()),
             };
             match message.status {
-                None | Some(StatusCode::OK) => {
-                    jobs.push(Arc::new(Received::new(&self.shared, message)?))
-                }
+                None | Some(StatusCode::OK) => jobs.push(Received::new(&self.shared, message)?),
                 Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
                 Some(StatusCode::NO_RESPONDERS) => Err("the consumer is gone, or has no leader")?,
                 Some(status) => {
@@ -81,16 +88,71 @@ impl JetStream {
         *kept = Some((subject, replies));
         Ok(())
     }
+
+    async fn receive(&self, room: usize) -> Result<Vec<Received>, BoxError> {
+        let mut pulled = Vec::new();
+        let timeout = self.shared.settings.fetch_timeout();
+        if let Err(error) = within(timeout, self.pull(room, &mut pulled)).await
+            && pulled.is_empty()
+        {
+            // The box keeps this rare, large future out of every fetch's own.
+            return Err(match Box::pin(within(timeout, self.mend())).await {
+                Err(gone) if gone.is::<QueueGone>() => gone,
+                _ => error,
+            });
+        }
+        Ok(pulled)
+    }
+
+    /// Makes the consumer again if it is gone. Only a work queue allows that, since any other stream
+    /// still has the jobs that are done.
+    async fn mend(&self) -> Result<(), BoxError> {
+        let Shared { client, context, settings, .. } = &*self.shared;
+        if client.connection_state() != State::Connected {
+            return Ok(());
+        }
+        let stream = context.get_stream(&settings.queue).await.map_err(gone_if_not_found)?;
+        let Err(error) = stream.consumer_info(&settings.group).await else { return Ok(()) };
+        if error.kind() != ConsumerInfoErrorKind::NotFound {
+            return Ok(());
+        }
+        if stream.cached_info().config.retention != RetentionPolicy::WorkQueue {
+            let why = "its consumer was deleted, and a new one would repeat finished jobs";
+            return Err(QueueGone::new(why).into());
+        }
+        setup::consumer(context, &stream, settings).await.map_err(QueueGone::new)?;
+        tracing::warn!(queue = settings.queue, "the consumer was gone, and has been made again");
+        Ok(())
+    }
 }
 
 impl Broker for JetStream {
-    fn fetch(&self, room: usize) -> Reply<'_, Deliveries> {
+    /// The server has one line for all jobs, so no fetch has to be quick to give others their turn.
+    fn take_new(&self, room: usize, _: Duration) -> Reply<'_, Deliveries> {
         Box::pin(async move {
-            let mut jobs = Vec::new();
-            match within(self.shared.settings.fetch_timeout(), self.pull(room, &mut jobs)).await {
-                Err(error) if jobs.is_empty() => Err(error),
-                _ => Ok(jobs),
+            let began = Instant::now();
+            loop {
+                let mut jobs = self.receive(room).await?;
+                let doubtful: Vec<_> = jobs.extract_if(.., |job| job.needs_screening()).collect();
+                let is_all = doubtful.is_empty() || began.elapsed() >= FETCH_WAIT;
+                let screened = join_all(doubtful.into_iter().map(Received::screen)).await;
+                jobs.extend(screened.into_iter().flatten());
+                // The worker pauses after an empty fetch, so copies that only wait must not end it.
+                if is_all || !jobs.is_empty() {
+                    return Ok(jobs.into_iter().map(|job| Arc::new(job) as _).collect());
+                }
             }
         })
+    }
+}
+
+fn gone_if_not_found(error: GetStreamError) -> BoxError {
+    match error.kind() {
+        GetStreamErrorKind::JetStream(answer)
+            if answer.error_code() == ErrorCode::STREAM_NOT_FOUND =>
+        {
+            QueueGone::new(error).into()
+        }
+        _ => error.into(),
     }
 }

@@ -1,195 +1,233 @@
 //! One RabbitMQ message, from its delivery until it is settled.
+//!
+//! A requeue would count as a death, and cannot carry a payload. So a job moves by storing a copy and
+//! then acknowledging the original. A fault between the two can repeat the job, but cannot lose it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use lapin::options::{BasicPublishOptions, BasicRejectOptions};
-use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Acker, BasicProperties, Confirmation};
+use lapin::options::BasicRejectOptions;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 use tower_drain::BoxError;
 use tower_drain::worker::LeaseLost;
 
-use super::session::{Session, round_trip};
-use super::setup::retry_queue;
-use crate::broker::{ATTEMPTS, Delivery, ERROR, Reply};
+use super::properties::{DELIVERY_COUNT, Properties};
+use super::session::{Session, lost, round_trip};
+use super::setup::Place;
+use crate::broker::{Delivery, Record, Reply};
 
-/// A quorum queue sets this to the number of earlier deliveries.
-const DELIVERY_COUNT: &str = "x-delivery-count";
-/// A copy must not have headers that start so. They would count its attempts twice, route it to
-/// other queues, or have it dropped as a dead-letter cycle.
-const BROKER_HEADERS: [&str; 4] = [DELIVERY_COUNT, "x-death", "x-first-death-", "x-last-death-"];
-const ROUTING_HEADERS: [&str; 2] = ["CC", "BCC"];
-/// The delivery mode of a message that survives a restart of the broker.
-const PERSISTENT: u8 = 2;
+/// Dropping this puts the job back, unless it is settled: a lease lasts as long as its channel.
+pub(super) struct Received(Arc<Job>);
 
-pub(super) struct Received {
+struct Job {
     session: Arc<Session>,
-    acker: Acker,
-    tag: u64,
-    /// A second acknowledgement would close the channel.
-    is_acked: AtomicBool,
-    properties: BasicProperties,
+    properties: Properties,
     payload: Bytes,
-    attempt: u32,
-    /// A classic queue says only that it has delivered a message before, and not how often.
-    pub(super) is_uncounted: bool,
+    record: Record,
+    first_tag: u64,
+    received_at: Instant,
+    /// Whether the broker's count of deliveries is missing, or could soon reach a queue's limit.
+    needs_copy: bool,
+    /// This is `None` once the job is settled. A second acknowledgement would close the channel.
+    hold: Mutex<Option<Hold>>,
+}
+
+/// The message that stands for the job on the broker.
+struct Hold {
+    tag: u64,
+    since: Instant,
+    payload: Bytes,
+    /// The record that it has if it is a copy in the session's own queue.
+    moved: Option<Record>,
 }
 
 impl Received {
     pub(super) fn new(session: &Arc<Session>, delivery: lapin::message::Delivery) -> Self {
-        let count = |name| match delivery.properties.headers().as_ref()?.inner().get(name)? {
-            AMQPValue::LongLongInt(count) => u32::try_from(*count).ok(),
-            AMQPValue::LongInt(count) => u32::try_from(*count).ok(),
-            _ => None,
-        };
-        let redeliveries = if delivery.redelivered { count(DELIVERY_COUNT) } else { Some(0) };
-        let earlier = count(ATTEMPTS).unwrap_or(0).saturating_add(redeliveries.unwrap_or(1));
-        Self {
+        let properties = Properties(delivery.properties);
+        let payload = Bytes::from(delivery.data);
+        // A classic queue says only that it has delivered a message before, and not how often.
+        let deaths = if delivery.redelivered { properties.count(DELIVERY_COUNT) } else { None };
+        let (tag, since) = (delivery.delivery_tag, Instant::now());
+        Self(Arc::new(Job {
             session: session.clone(),
-            acker: delivery.acker,
-            tag: delivery.delivery_tag,
-            is_acked: false.into(),
-            properties: delivery.properties,
-            payload: delivery.data.into(),
-            attempt: earlier.saturating_add(1),
-            is_uncounted: redeliveries.is_none(),
-        }
+            record: properties
+                .record()
+                .after_deaths(deaths.unwrap_or(0).max(delivery.redelivered.into())),
+            needs_copy: delivery.redelivered && deaths != Some(1),
+            properties,
+            first_tag: tag,
+            received_at: since,
+            hold: Mutex::new(Some(Hold { tag, since, payload: payload.clone(), moved: None })),
+            payload,
+        }))
     }
 
-    /// The producer's properties. It leaves out `expiration`, which would delete a buried job, and
-    /// `user_id`, which the broker accepts only from that user.
-    fn properties_for_copy(&self, attempts: u32, error: Option<&str>) -> BasicProperties {
-        let mut headers = self.properties.headers().clone().unwrap_or_default().inner().clone();
-        headers.retain(|name, _| {
-            !BROKER_HEADERS.iter().any(|start| name.as_str().starts_with(start))
-                && !ROUTING_HEADERS.contains(&name.as_str())
-        });
-        headers.insert(ATTEMPTS.into(), AMQPValue::LongLongInt(attempts.into()));
-        headers.extend(error.map(|error| (ERROR.into(), AMQPValue::LongString(error.into()))));
-        let headers = FieldTable::from(headers);
-        let mut copy =
-            BasicProperties::default().with_headers(headers).with_delivery_mode(PERSISTENT);
-        macro_rules! keep {
-            ($($get:ident $set:ident),*) => {$(
-                if let Some(value) = self.properties.$get() {
-                    copy = copy.$set(value.to_owned());
-                }
-            )*};
-        }
-        keep!(
-            content_type with_content_type, content_encoding with_content_encoding,
-            priority with_priority, correlation_id with_correlation_id, reply_to with_reply_to,
-            message_id with_message_id, timestamp with_timestamp, kind with_type, app_id with_app_id
-        );
-        copy
+    /// Whether the job should go back as a copy that has its record, and run only then.
+    pub(super) fn needs_copy(&self) -> bool {
+        self.0.needs_copy && !self.0.session.is_blocked()
     }
 
-    /// Stores a copy, and only then acknowledges the original. A fault between the two can repeat
-    /// the job, but cannot lose it.
+    pub(super) fn age(&self) -> Duration {
+        self.0.received_at.elapsed()
+    }
+
+    fn errand<F>(&self, steps: impl FnOnce(Arc<Job>) -> F) -> Reply<'static>
+    where
+        F: Future<Output = Result<(), BoxError>> + Send + 'static,
+    {
+        let errand = self.0.session.errand(steps(self.0.clone()));
+        Box::pin(async { errand.await? })
+    }
+}
+
+impl Job {
+    fn id(&self) -> String {
+        let random = || format!("{:016x}-{}", self.session.id, self.first_tag);
+        self.properties.id().unwrap_or_else(random)
+    }
+
+    async fn ack(&self, hold: Option<Hold>) -> Result<(), BoxError> {
+        // An earlier try has sent the acknowledgement, but may not have waited for the broker.
+        let Some(Hold { tag, moved, .. }) = hold else { return self.ping().await };
+        self.session.ack(tag).await?;
+        self.session.held.fetch_sub(moved.is_some().into(), Relaxed);
+        Ok(())
+    }
+
+    async fn ping(&self) -> Result<(), BoxError> {
+        self.check_is_ours()?;
+        Ok(round_trip(&self.session.channel).await.map_err(lost)?)
+    }
+
+    fn check_is_ours(&self) -> Result<(), BoxError> {
+        if self.session.is_open() {
+            return Ok(());
+        }
+        self.session.abandon();
+        Err(LeaseLost::new().into())
+    }
+
     async fn replace(
         &self,
-        to: String,
-        copy: BasicProperties,
+        to: Place,
         payload: Bytes,
+        record: Record,
+        error: Option<String>,
     ) -> Result<(), BoxError> {
+        let mut hold = self.hold.lock().await;
         self.check_is_ours()?;
-        // Without `mandatory`, the broker confirms a message for a missing queue and drops it.
-        let options = BasicPublishOptions { mandatory: true, ..Default::default() };
-        let publish = self.session.channel.basic_publish(
-            "".into(),
-            to.as_str().into(),
-            options,
-            &payload,
-            copy,
-        );
-        match async { publish.await?.await }.await.map_err(lost)? {
-            Confirmation::Ack(None) => self.ack().await,
-            Confirmation::Ack(Some(_)) => Err(format!("the queue '{to}' does not exist").into()),
-            _ => Err(format!("the queue '{to}' refused the job; it may be full").into()),
+        if hold.is_some() {
+            let copy = self.properties.for_copy(to, &self.id(), record, error.as_deref());
+            self.session.store(to, copy, &payload).await?;
         }
+        self.ack(hold.take()).await
     }
 
-    /// Hands back a job that no handler has seen.
-    pub(super) fn put_back(&self) -> Reply<'_> {
-        self.hand_back(self.payload.clone())
+    /// Swaps the message for a copy in the session's own queue, while the job runs on. That restarts
+    /// the broker's `consumer_timeout`. The copy has what is true of the job if this worker dies.
+    async fn hold_anew(&self, payload: Bytes, is_alone: bool) -> Result<(), BoxError> {
+        let session = &self.session;
+        let mut has_moved = session.moving.lock().await;
+        let mut hold = self.hold.lock().await;
+        let Some(old) = &*hold else { return Ok(()) };
+        self.check_is_ours()?;
+        let mut record = old.moved.unwrap_or(self.record.after_deaths(1));
+        if is_alone {
+            record.strikes = Record::GUILTY;
+        }
+        let (place, id) = (Place::Held(session.id), self.id());
+        *has_moved = true;
+        session.held.fetch_add(1, Relaxed);
+        session.store(place, self.properties.for_copy(place, &id, record, None), &payload).await?;
+
+        let copy = session.get(place).await.map_err(lost)?;
+        let copy = copy.filter(|copy| Properties(copy.properties.clone()).id() == Some(id));
+        let Some(copy) = copy else {
+            session.abandon();
+            return Err(LeaseLost::new().into());
+        };
+        let new =
+            Hold { tag: copy.delivery_tag, since: Instant::now(), payload, moved: Some(record) };
+        self.ack(hold.replace(new)).await
     }
 
-    fn check_is_ours(&self) -> Result<(), LeaseLost> {
-        if self.acker.usable() && !self.is_acked.load(Relaxed) {
-            Ok(())
-        } else {
-            Err(LeaseLost::new())
+    /// Returns a job that the worker will not settle.
+    async fn put_back(&self) -> Result<(), BoxError> {
+        let Some(payload) = self.hold.lock().await.as_ref().map(|hold| hold.payload.clone()) else {
+            return Ok(());
+        };
+        if !self.session.is_blocked() {
+            let _ = self.replace(Place::Back, payload, self.record, None).await;
         }
+        if let Some(Hold { tag, .. }) = self.hold.lock().await.take() {
+            self.session.channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await?;
+        }
+        Ok(())
     }
 }
 
 impl Delivery for Received {
     fn id(&self) -> String {
-        let id = self.properties.message_id().as_ref();
-        id.map_or_else(|| format!("delivery {}", self.tag), ToString::to_string)
+        self.0.id()
     }
 
     fn payload(&self) -> Result<Bytes, String> {
-        Ok(self.payload.clone())
+        Ok(self.0.payload.clone())
     }
 
-    fn attempt(&self) -> u32 {
-        self.attempt
+    fn headers(&self) -> Vec<(String, String)> {
+        self.0.properties.headers()
+    }
+
+    fn record(&self) -> Record {
+        self.0.record
     }
 
     fn ack(&self) -> Reply<'_> {
-        Box::pin(async {
-            self.check_is_ours()?;
-            self.is_acked.store(true, Relaxed);
-            self.session.has_acked.store(true, Relaxed);
-            Ok(self.session.acks.call(self.tag).await.map_err(lost)?)
-        })
-    }
-
-    fn renew(&self) -> Reply<'_> {
-        Box::pin(async {
-            self.check_is_ours()?;
-            Ok(round_trip(&self.session.channel).await.map_err(lost)?)
-        })
-    }
-
-    /// A requeue would count an attempt, and cannot carry the payload.
-    fn hand_back(&self, payload: Bytes) -> Reply<'_> {
-        let copy = self.properties_for_copy(self.attempt - 1, None);
-        Box::pin(self.replace(self.session.settings.queue.clone(), copy, payload))
-    }
-
-    fn retry(&self, pause: Duration) -> Reply<'_> {
-        let (to, copy) = (
-            retry_queue(&self.session.settings, pause),
-            self.properties_for_copy(self.attempt, None),
-        );
-        Box::pin(self.replace(to, copy, self.payload.clone()))
-    }
-
-    fn bury<'a>(&'a self, attempts: u32, error: &'a str) -> Reply<'a> {
-        let copy = self.properties_for_copy(attempts, Some(error));
-        Box::pin(self.replace(self.session.settings.dead.clone(), copy, self.payload.clone()))
-    }
-}
-
-/// A lease here lasts as long as its channel, so a job that the worker gave up on has to be returned.
-impl Drop for Received {
-    fn drop(&mut self) {
-        if self.check_is_ours().is_ok()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            let acker = self.acker.clone();
-            runtime.spawn(async move { acker.reject(BasicRejectOptions { requeue: true }).await });
+        match self.0.hold.try_lock() {
+            Ok(mut hold) => Box::pin(self.0.ack(hold.take())),
+            // The job is moving, which can take longer than the worker waits.
+            Err(_) => self.errand(async |job| job.ack(job.hold.lock().await.take()).await),
         }
     }
+
+    fn renew(&self, payload: Bytes) -> Reply<'_> {
+        let Job { session, hold, .. } = &*self.0;
+        if let Ok(mut hold) = hold.try_lock()
+            && let Some(hold) = &mut *hold
+            && hold.since.elapsed() >= session.settings.lease
+            && !session.is_blocked()
+        {
+            hold.since = Instant::now();
+            // The job is ours while its channel is open, however this ends.
+            drop(self.errand(async |job| job.hold_anew(payload, false).await));
+        }
+        Box::pin(self.0.ping())
+    }
+
+    fn isolate(&self) -> Reply<'_> {
+        self.errand(async |job| job.hold_anew(job.payload.clone(), true).await)
+    }
+
+    fn release(&self, payload: Bytes, record: Record, pause: Duration) -> Reply<'_> {
+        let to = if pause.is_zero() { Place::Back } else { Place::Wait(pause) };
+        self.errand(async move |job| job.replace(to, payload, record, None).await)
+    }
+
+    fn bury(&self, payload: Bytes, attempts: u32, error: String) -> Reply<'_> {
+        let record = Record { attempts, strikes: 0 };
+        self.errand(async move |job| job.replace(Place::Dead, payload, record, Some(error)).await)
+    }
 }
 
-/// Any error closes the channel, and the broker then requeues every job that the channel holds.
-fn lost(error: impl std::fmt::Display) -> LeaseLost {
-    tracing::debug!(%error, "the channel to RabbitMQ has closed");
-    LeaseLost::new()
+impl Drop for Received {
+    fn drop(&mut self) {
+        let is_settled = self.0.hold.try_lock().is_ok_and(|hold| hold.is_none());
+        if !is_settled && tokio::runtime::Handle::try_current().is_ok() {
+            drop(self.errand(async |job| job.put_back().await));
+        }
+    }
 }

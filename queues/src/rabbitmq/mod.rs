@@ -1,26 +1,27 @@
 //! A consumer on a RabbitMQ queue. A job is a worker's for as long as its channel is open, so a
-//! renewal only checks that it still is.
+//! renewal mostly checks that it still is.
 
+mod intake;
 mod message;
+mod properties;
 mod session;
 mod setup;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use lapin::options::BasicCancelOptions;
+use futures_util::future::join;
 use lapin::protocol::constants::REPLY_SUCCESS;
-use lapin::{Consumer, DefaultConnectionBuilder};
-use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout_at};
+use lapin::{Connection, DefaultConnectionBuilder};
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tower_drain::BoxError;
 
+use self::intake::Intake;
 use self::message::Received;
 use self::session::Session;
-use crate::broker::{Broker, Deliveries, Delivery, Reply, within};
+use crate::broker::{Broker, Deliveries, Reply, describe, within};
 use crate::settings::{FETCH_WAIT, REPLY_TIMEOUT, Settings};
 
 /// The broker hands a job on as soon as its connection breaks. The old run of it goes on until
@@ -31,13 +32,9 @@ pub(crate) struct RabbitMq {
     builder: DefaultConnectionBuilder,
     settings: Settings,
     prefetch: u16,
-    state: Mutex<State>,
-}
-
-enum State {
-    Disconnected,
-    Connected(Arc<Session>),
-    Consuming(Arc<Session>, Consumer),
+    /// This is `None` while there is no connection.
+    intake: Arc<Mutex<Option<Intake>>>,
+    _tending: JoinSet<()>,
 }
 
 impl RabbitMq {
@@ -46,60 +43,40 @@ impl RabbitMq {
         settings: Settings,
     ) -> Result<Self, BoxError> {
         let session = Session::open(&builder, &settings).await?;
-        setup::prepare(&session).await?;
-        let state = Mutex::new(State::Connected(Arc::new(session)));
-        Ok(Self { builder, settings, prefetch: 1, state })
+        setup::check(&session.connection, &settings).await?;
+        let intake = Arc::new(Mutex::new(Some(Intake::new(session))));
+        let mut _tending = JoinSet::new();
+        _tending.spawn(tend(intake.clone()));
+        Ok(Self { builder, settings, prefetch: 1, intake, _tending })
     }
 
-    /// Takes the steps that are missing between `state` and a consumer on an open channel.
-    async fn resume(&self, state: &mut State) -> Result<(), BoxError> {
-        loop {
-            *state = match &*state {
-                State::Consuming(session, _) if session.is_open() => return Ok(()),
-                State::Connected(session) if session.is_open() => {
-                    State::Consuming(session.clone(), session.consume(self.prefetch).await?)
-                }
-                _ => {
-                    State::Connected(Arc::new(Session::open(&self.builder, &self.settings).await?))
-                }
-            };
+    /// Connects again if it has to.
+    async fn intake(&self) -> Result<MappedMutexGuard<'_, Intake>, BoxError> {
+        let mut slot = self.intake.lock().await;
+        if let Some(broken) = slot.take_if(|intake| !intake.session.is_open()) {
+            broken.session.abandon();
         }
-    }
-
-    async fn receive(&self, room: usize) -> Result<Deliveries, BoxError> {
-        let (deadline, mut state) = (Instant::now() + FETCH_WAIT, self.state.lock().await);
-        if !matches!(&*state, State::Consuming(session, _) if session.is_open()) {
-            let resumed =
-                within(self.settings.fetch_timeout(), Box::pin(self.resume(&mut state))).await;
-            // A consumer that the broker confirms too late would hold jobs that nobody reads.
-            resumed.inspect_err(|_| *state = State::Disconnected)?;
-        }
-        let State::Consuming(session, consumer) = &mut *state else { return Ok(Vec::new()) };
-        let first = match timeout_at(deadline, consumer.next()).await {
-            Err(_) => return Ok(Vec::new()),
-            Ok(Some(Ok(delivery))) => delivery,
-            Ok(ended) => {
-                *state = State::Connected(session.clone());
-                let error = ended.and_then(Result::err).map(BoxError::from);
-                return Err(error.unwrap_or_else(|| "the broker cancelled the consumer".into()));
+        let intake = match slot.take() {
+            Some(intake) => intake,
+            None => {
+                // The box keeps this rare, large future out of every fetch's own.
+                let session = Box::pin(Session::open(&self.builder, &self.settings));
+                Intake::new(within(REPLY_TIMEOUT, session).await?)
             }
         };
-        let rest = std::iter::from_fn(|| consumer.next().now_or_never()??.ok());
-        let jobs = std::iter::once(first).chain(rest).take(room);
-        let (uncounted, jobs): (Vec<_>, _) =
-            jobs.map(|job| Received::new(session, job)).partition(|job| job.is_uncounted);
-        // The count goes into a copy before the job runs, in case it kills this worker too. A job
-        // whose copy fails is requeued when it is dropped.
-        let copies =
-            uncounted.iter().map(|job| within(self.settings.call_timeout(), job.put_back()));
-        join_all(copies).await;
-        Ok(share(jobs))
+        Ok(MutexGuard::map(slot, |slot| slot.insert(intake)))
     }
 }
 
 impl Broker for RabbitMq {
-    fn fetch(&self, room: usize) -> Reply<'_, Deliveries> {
-        Box::pin(self.receive(room))
+    fn take_new(&self, room: usize, wait: Duration) -> Reply<'_, Deliveries> {
+        Box::pin(async move {
+            Ok(runnable(self.intake().await?.take_new(room, wait, self.prefetch).await?))
+        })
+    }
+
+    fn take_returned(&self, room: usize) -> Reply<'_, Deliveries> {
+        Box::pin(async move { Ok(runnable(self.intake().await?.take_returned(room).await?)) })
     }
 
     fn set_concurrency(&mut self, jobs: usize) {
@@ -108,57 +85,42 @@ impl Broker for RabbitMq {
 
     fn stop_fetching(&self) -> Reply<'_, Deliveries> {
         Box::pin(async {
-            let mut state = self.state.lock().await;
-            match std::mem::replace(&mut *state, State::Disconnected) {
-                State::Consuming(session, consumer) if session.is_open() => {
-                    *state = State::Connected(session.clone());
-                    // If this fails, the broker takes the jobs back when the connection ends.
-                    Ok(share(
-                        within(REPLY_TIMEOUT, cancel(&session, consumer)).await.unwrap_or_default(),
-                    ))
-                }
-                _ => Ok(Vec::new()),
-            }
+            let mut slot = self.intake.lock().await;
+            slot.take_if(|intake| !intake.session.is_open());
+            let Some(intake) = &mut *slot else { return Ok(Vec::new()) };
+            // If this fails, the broker takes the jobs back when the channel ends.
+            Ok(runnable(intake.stop().await.unwrap_or_default()))
         })
     }
 
     fn close(&self) -> Reply<'_> {
         Box::pin(async {
-            let state = std::mem::replace(&mut *self.state.lock().await, State::Disconnected);
-            let (State::Connected(session) | State::Consuming(session, _)) = state else {
-                return Ok(());
-            };
-            if session.has_acked.load(Relaxed) {
-                within(REPLY_TIMEOUT, flush(&session)).await.map_err(|error| {
-                    format!("the last acknowledgements may not have been stored: {error}")
-                })?;
-            }
+            let Some(mut intake) = self.intake.lock().await.take() else { return Ok(()) };
+            within(REPLY_TIMEOUT, intake.flush()).await.map_err(|error| {
+                format!("the last acknowledgements may not have been stored: {error}")
+            })?;
             // This only spares the broker's log a warning.
-            let goodbye = session.connection.close(REPLY_SUCCESS, "stopped".into());
-            let _ = tokio::time::timeout(FETCH_WAIT, goodbye).await;
+            let goodbye = async |of: &Connection| of.close(REPLY_SUCCESS, "stopped".into()).await;
+            let Session { connection, publisher, .. } = &*intake.session;
+            let _ = timeout(FETCH_WAIT, join(goodbye(connection), goodbye(publisher))).await;
             Ok(())
         })
     }
 }
 
-/// Stops the consumer, and returns the jobs that were sent to it but not fetched.
-async fn cancel(session: &Arc<Session>, consumer: Consumer) -> Result<Vec<Received>, BoxError> {
-    session.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
-    Ok(consumer.map_ok(|job| Received::new(session, job)).try_collect().await?)
+/// The jobs that are left out go back as they are dropped.
+fn runnable(jobs: Vec<Received>) -> Deliveries {
+    jobs.into_iter().filter(|job| !job.needs_copy()).map(|job| Arc::new(job) as _).collect()
 }
 
-fn share(jobs: Vec<Received>) -> Deliveries {
-    jobs.into_iter().map(|job| Arc::new(job) as Arc<dyn Delivery>).collect()
-}
-
-/// Waits until the queue itself has the channel's acknowledgements.
-///
-/// A channel holds acknowledgements back while a quorum queue is busy, and forgets them when it
-/// closes. Starting and cancelling a consumer both wait for the queue: the first releases what was
-/// held back, and the second comes after it.
-async fn flush(session: &Arc<Session>) -> Result<(), BoxError> {
-    for job in cancel(session, session.consume(1).await?).await? {
-        job.put_back().await?;
+async fn tend(intake: Arc<Mutex<Option<Intake>>>) {
+    loop {
+        sleep(FETCH_WAIT).await;
+        if let Some(intake) = &mut *intake.lock().await
+            && let Err(error) = intake.tend().await
+        {
+            let (queue, error) = (&intake.session.settings.queue, describe(&*error));
+            tracing::warn!(queue, error, "lost the consumer; it will be made again");
+        }
     }
-    Ok(())
 }

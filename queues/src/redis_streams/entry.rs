@@ -1,21 +1,19 @@
 //! One entry of a stream, from its delivery until it is settled.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use redis::{Script, ScriptInvocation, Value};
+use redis::{ScriptInvocation, Value};
 use tower_drain::BoxError;
-use tower_drain::worker::LeaseLost;
 
-use super::consumer::Consumer;
-use crate::broker::{ATTEMPTS, Delivery, ERROR, Reply};
+use super::consumer::{Consumer, SETTLE};
+use crate::broker::{ATTEMPTS, Delivery, ERROR, ID, PREFIX, Record, Reply, millis, owned};
 
-/// The consumer that owns the entries which were handed back, or which wait for a retry.
-pub(super) const WAITING: &str = "tower-drain-v1-waiting";
-
-pub(super) static SETTLE: LazyLock<Script> =
-    LazyLock::new(|| Script::new(include_str!("settle.lua")));
+/// What `settle.lua` answers for an entry that it cannot park.
+const TRIMMED: u8 = 2;
 
 pub(super) struct Entry {
     consumer: Arc<Consumer>,
@@ -23,6 +21,9 @@ pub(super) struct Entry {
     /// The names and values, with any saved payload in place of the first one.
     fields: Vec<(Bytes, Bytes)>,
     deliveries: u32,
+    strikes: u32,
+    /// Whether a renewal may have stored another payload than the delivered one.
+    has_saved: AtomicBool,
 }
 
 impl Entry {
@@ -30,65 +31,71 @@ impl Entry {
     /// gone from the stream gives its id as the error.
     pub(super) fn parse(consumer: &Arc<Consumer>, row: Value) -> Result<Self, String> {
         let mut row = row.into_sequence().unwrap_or_default().into_iter();
-        let id = String::from_utf8_lossy(&row.next().map(bytes).unwrap_or_default()).into_owned();
+        let id = text(&row.next().map(bytes).unwrap_or_default());
         let Some(Ok(fields)) = row.next().map(Value::into_map_iter) else { return Err(id) };
-        let fields = fields.map(|(name, value)| (bytes(name), bytes(value))).collect();
-        let deliveries = match row.next() {
-            Some(Value::Int(count)) => u32::try_from(count).unwrap_or(u32::MAX).max(1),
-            _ => 1,
-        };
-        let mut entry = Self { consumer: consumer.clone(), id, fields, deliveries };
-        if let Some(saved) = row.next() {
-            entry.fields = entry.fields_with(bytes(saved));
+        let mut fields: Vec<_> = fields.map(|(name, value)| (bytes(name), bytes(value))).collect();
+        let deliveries = number(row.next()).max(1);
+        let strikes = number(row.next());
+        let payload = fields.iter_mut().find(|(name, _)| *name == consumer.settings.field);
+        if let (Some((_, payload)), Some(saved)) = (payload, row.next()) {
+            *payload = bytes(saved);
         }
-        Ok(entry)
+        let consumer = consumer.clone();
+        Ok(Self { consumer, id, fields, deliveries, strikes, has_saved: false.into() })
     }
 
-    fn fields_with(&self, payload: Bytes) -> Vec<(Bytes, Bytes)> {
-        let (mut fields, field) = (self.fields.clone(), &self.consumer.settings.field);
-        if let Some((_, value)) = fields.iter_mut().find(|(name, _)| name == field) {
-            *value = payload;
-        }
-        fields
+    fn field(&self, name: &str) -> Option<&Bytes> {
+        self.fields.iter().find(|(found, _)| found == name).map(|(_, value)| value)
     }
 
     fn script(&self, verb: &str) -> ScriptInvocation<'static> {
-        let Consumer { settings, name, progress, .. } = &*self.consumer;
-        let mut script = SETTLE.prepare_invoke();
-        script.key(&settings.queue).key(progress).key(&settings.dead);
-        script.arg(verb).arg(&settings.group).arg(&self.id).arg(name).arg(self.deliveries);
+        let mut script = self.consumer.place.script(&SETTLE);
+        script.arg(verb).arg(&self.id).arg(self.deliveries);
+        script
+    }
+
+    /// Adds the payload, unless Redis has it already.
+    fn add_payload(&self, script: &mut ScriptInvocation<'_>, payload: &Bytes) {
+        if self.has_saved.load(Relaxed) || self.payload().is_ok_and(|own| own != payload) {
+            self.has_saved.store(true, Relaxed);
+            script.arg(&**payload);
+        }
+    }
+
+    /// A call that stores a copy with the producer's fields and this payload.
+    fn copy(&self, verb: &str, payload: &Bytes) -> ScriptInvocation<'static> {
+        let mut script = self.script(verb);
+        let is_ours = |name: &Bytes| name.starts_with(PREFIX.as_bytes());
+        for (name, value) in self.fields.iter().filter(|(name, _)| !is_ours(name)) {
+            let value = if *name == self.consumer.settings.field { payload } else { value };
+            script.arg(&**name).arg(&**value);
+        }
+        script.arg(ID).arg(self.id());
         script
     }
 
     async fn run(&self, script: ScriptInvocation<'_>) -> Result<(), BoxError> {
         owned(self.consumer.connection.run(script).await?)
     }
-
-    /// Leaves the entry pending, with an idle time that reaches a lease when `pause` is over. No
-    /// copy is added, so the job keeps its place, and other groups do not see it twice.
-    fn park(&self, payload: Bytes, attempts: u32, pause: Duration) -> Reply<'_> {
-        let idle = self.consumer.settings.lease.saturating_sub(pause);
-        let mut script = self.script("park");
-        script.arg(WAITING).arg(attempts).arg(millis(idle)).arg(millis(pause));
-        script.arg(self.payload().as_ref() != Ok(&payload)).arg(&*payload);
-        add_fields(&mut script, &self.fields_with(payload));
-        Box::pin(self.run(script))
-    }
 }
 
 impl Delivery for Entry {
     fn id(&self) -> String {
-        self.id.clone()
+        self.field(ID).map_or_else(|| self.id.clone(), text)
     }
 
     fn payload(&self) -> Result<Bytes, String> {
         let field = &self.consumer.settings.field;
-        let found = self.fields.iter().find(|(name, _)| name == field);
-        found.map(|(_, value)| value.clone()).ok_or_else(|| format!("it has no field '{field}'"))
+        self.field(field).cloned().ok_or_else(|| format!("it has no field '{field}'"))
     }
 
-    fn attempt(&self) -> u32 {
-        self.deliveries
+    fn headers(&self) -> Vec<(String, String)> {
+        let others = self.fields.iter().filter(|(name, _)| *name != self.consumer.settings.field);
+        others.map(|(name, value)| (text(name), text(value))).collect()
+    }
+
+    fn record(&self) -> Record {
+        Record { attempts: self.deliveries - 1, strikes: self.strikes }
     }
 
     fn ack(&self) -> Reply<'_> {
@@ -97,40 +104,46 @@ impl Delivery for Entry {
         })
     }
 
-    fn renew(&self) -> Reply<'_> {
-        Box::pin(self.run(self.script("renew")))
+    fn renew(&self, payload: Bytes) -> Reply<'_> {
+        let mut script = self.script("renew");
+        self.add_payload(&mut script, &payload);
+        Box::pin(self.run(script))
     }
 
-    fn hand_back(&self, payload: Bytes) -> Reply<'_> {
-        self.park(payload, self.deliveries - 1, Duration::ZERO)
+    fn isolate(&self) -> Reply<'_> {
+        let mut script = self.script("isolate");
+        script.arg(Record::GUILTY);
+        Box::pin(self.run(script))
     }
 
-    fn retry(&self, pause: Duration) -> Reply<'_> {
-        self.park(self.payload().unwrap_or_default(), self.deliveries, pause)
+    /// Leaves the entry pending. No copy is added, so other groups do not see the job twice.
+    fn release(&self, payload: Bytes, record: Record, pause: Duration) -> Reply<'_> {
+        let mut script = self.script("park");
+        script.arg(record.attempts).arg(record.strikes).arg(millis(pause));
+        self.add_payload(&mut script, &payload);
+        Box::pin(async move {
+            match self.consumer.connection.run(script).await? {
+                TRIMMED => self.run(self.copy("add", &payload)).await,
+                answer => owned(answer != 0),
+            }
+        })
     }
 
-    fn bury<'a>(&'a self, attempts: u32, error: &'a str) -> Reply<'a> {
-        let mut script = self.script("bury");
-        add_fields(&mut script, &self.fields);
+    fn bury(&self, payload: Bytes, attempts: u32, error: String) -> Reply<'_> {
+        let mut script = self.copy("bury", &payload);
         script.arg(ATTEMPTS).arg(attempts).arg(ERROR).arg(error);
         Box::pin(self.run(script))
     }
-}
-
-fn owned(is_ours: bool) -> Result<(), BoxError> {
-    if is_ours { Ok(()) } else { Err(LeaseLost::new().into()) }
-}
-
-pub(super) fn millis(time: Duration) -> u64 {
-    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
 fn bytes(value: Value) -> Bytes {
     if let Value::BulkString(bytes) = value { bytes.into() } else { Bytes::new() }
 }
 
-fn add_fields(script: &mut ScriptInvocation<'_>, fields: &[(Bytes, Bytes)]) {
-    for (name, value) in fields {
-        script.arg(&**name).arg(&**value);
-    }
+fn text(bytes: &Bytes) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+fn number(value: Option<Value>) -> u32 {
+    if let Some(Value::Int(number)) = value { u32::try_from(number).unwrap_or(u32::MAX) } else { 0 }
 }

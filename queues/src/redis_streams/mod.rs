@@ -1,115 +1,133 @@
 //! A consumer group on a Redis stream. A pending entry is a lease, which ends when the entry has
 //! been idle for too long. Its count of deliveries is its count of attempts.
 
-mod connection;
 mod consumer;
 mod entry;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
+use std::time::Duration;
 
-use redis::{Client, Script, Value, cmd};
+use redis::{Client, RedisError, Value, cmd};
 use tokio::sync::Mutex;
-use tokio::time::Instant;
 use tower_drain::BoxError;
+use tower_drain::worker::QueueGone;
 
-use self::connection::Connection;
-use self::consumer::Consumer;
-use self::entry::{Entry, SETTLE, WAITING, millis};
-use crate::broker::{Broker, Deliveries, Delivery, Reply, one_line, within};
+use self::consumer::{Connection, Consumer, LEAVE, RECLAIM, SETTLE, TRIM};
+use self::entry::Entry;
+use crate::broker::{Broker, Deliveries, Delivery, Record, Reply, millis, one_line, within};
 use crate::settings::{FETCH_WAIT, Settings};
 
 /// At start-up, one of this many of the newest entries must have the payload's field.
 const SAMPLE: usize = 100;
 
-static RECLAIM: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("reclaim.lua")));
-static LEAVE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("leave.lua")));
-
 pub(crate) struct RedisStreams {
     consumer: Arc<Consumer>,
     /// A blocking read holds up its connection, so fetches have their own.
     fetches: Connection,
-    next_reclaim: Mutex<Instant>,
+    /// How far `reclaim.lua` has got in its round of the parked entries.
+    cursor: Mutex<String>,
 }
 
 impl RedisStreams {
     pub(crate) async fn connect(client: Client, settings: Settings) -> Result<Self, BoxError> {
-        let fetches = Connection::new(client.clone(), settings.fetch_timeout());
+        let fetches = Connection::to(client.clone(), settings.fetch_timeout());
         let consumer = Arc::new(Consumer::new(client, settings));
         fetches.get().await?;
         check(&consumer).await?;
-        Ok(Self { consumer, fetches, next_reclaim: Mutex::new(Instant::now()) })
+        Ok(Self { consumer, fetches, cursor: Mutex::new("-".to_owned()) })
     }
 
-    /// Takes entries whose lease or pause is over. That scans the pending list, so a scan that
-    /// finds too few is not repeated at once.
     async fn reclaim(&self, room: usize) -> Result<Vec<Value>, BoxError> {
-        let mut next = self.next_reclaim.lock().await;
-        if Instant::now() < *next {
-            return Ok(Vec::new());
+        let Consumer { settings, place, .. } = &*self.consumer;
+        let mut cursor = self.cursor.lock().await;
+        let mut script = place.script(&RECLAIM);
+        script.arg(room).arg(&*cursor).arg(&settings.field).arg(Record::SUSPECT);
+        let (next, rows) = self.fetches.run(script).await?;
+        *cursor = next;
+        // The jobs are claimed, so they must not be dropped for a failure to tidy up.
+        if settings.trims
+            && let Err(error) = self.fetches.run::<()>(place.script(&TRIM)).await
+        {
+            tracing::warn!(queue = settings.queue, error = one_line(error), "cannot trim");
         }
-        let Consumer { settings, name, progress, .. } = &*self.consumer;
-        let mut script = RECLAIM.key(&settings.queue);
-        script.key(progress).arg(&settings.group).arg(name).arg(WAITING);
-        script.arg(millis(settings.lease)).arg(room);
-        let rows = sequence(self.fetches.run(script).await?);
-        if rows.len() < room {
-            *next = Instant::now() + FETCH_WAIT;
-        }
-        Ok(rows)
+        Ok(sequence(rows))
     }
 
-    async fn read_new(&self, room: usize) -> Result<Vec<Value>, BoxError> {
-        let Consumer { settings, name, .. } = &*self.consumer;
+    async fn read_new(&self, room: usize, wait: Duration) -> Result<Vec<Value>, BoxError> {
+        let Consumer { settings, place, .. } = &*self.consumer;
         let mut read = cmd("XREADGROUP");
-        read.arg("GROUP").arg(&settings.group).arg(name).arg("COUNT").arg(room);
-        read.arg("BLOCK").arg(millis(FETCH_WAIT)).arg("STREAMS").arg(&settings.queue).arg(">");
-        let call = |mut redis| async move { read.query_async(&mut redis).await };
+        read.arg("GROUP").arg(&settings.group).arg(&place.name).arg("COUNT").arg(room);
+        // A time of zero would mean for ever.
+        if !wait.is_zero() {
+            read.arg("BLOCK").arg(millis(wait));
+        }
+        read.arg("STREAMS").arg(&settings.queue).arg(">");
+        let reply =
+            self.fetches.call(|redis| async move { read.query_async(&mut (*redis).clone()).await });
         // The client's own type for this reply refuses a whole batch for one binary field name.
-        let rows = match self.fetches.call(call).await? {
+        let rows = match reply.await? {
             Value::Map(mut streams) => streams.pop().map(|(_, rows)| rows),
             streams => sequence(streams).pop().and_then(|stream| sequence(stream).pop()),
         };
         Ok(rows.map(sequence).unwrap_or_default())
     }
+
+    async fn take(
+        &self,
+        rows: impl Future<Output = Result<Vec<Value>, BoxError>>,
+    ) -> Result<Deliveries, BoxError> {
+        let mut jobs = Deliveries::new();
+        for row in rows.await.map_err(gone_without_group)? {
+            match Entry::parse(&self.consumer, row) {
+                Ok(entry) => jobs.push(Arc::new(entry)),
+                Err(id) => {
+                    let (queue, id) = (&self.consumer.settings.queue, one_line(id));
+                    tracing::error!(queue, id, "an unfinished job was trimmed from the stream");
+                }
+            }
+        }
+        Ok(jobs)
+    }
 }
 
 impl Broker for RedisStreams {
-    fn fetch(&self, room: usize) -> Reply<'_, Deliveries> {
-        Box::pin(async move {
-            let mut rows = self.reclaim(room).await?;
-            if rows.is_empty() {
-                rows = self.read_new(room).await?;
-            }
-            let mut jobs = Deliveries::with_capacity(rows.len());
-            for row in rows {
-                match Entry::parse(&self.consumer, row) {
-                    Ok(entry) => jobs.push(Arc::new(entry)),
-                    Err(id) => {
-                        let (queue, id) = (&self.consumer.settings.queue, one_line(id));
-                        tracing::error!(queue, id, "an unfinished job was trimmed from the stream");
-                    }
-                }
-            }
-            Ok(jobs)
-        })
+    fn take_new(&self, room: usize, wait: Duration) -> Reply<'_, Deliveries> {
+        Box::pin(self.take(self.read_new(room, wait)))
+    }
+
+    fn take_returned(&self, room: usize) -> Reply<'_, Deliveries> {
+        Box::pin(self.take(self.reclaim(room)))
     }
 
     fn close(&self) -> Reply<'_> {
-        let Consumer { settings, name, connection, .. } = &*self.consumer;
-        let mut script = LEAVE.key(&settings.queue);
-        script.arg(&settings.group).arg(name);
+        let Consumer { place, connection, .. } = &*self.consumer;
         Box::pin(async move {
             // This only tidies up, so it may neither delay the exit nor make it unclean.
-            let _ = within(FETCH_WAIT, connection.run::<()>(script)).await;
+            let _ = within(FETCH_WAIT, connection.run::<()>(place.script(&LEAVE))).await;
             Ok(())
         })
     }
+}
+
+/// A group is not made again, because nothing says which entries it had finished.
+fn gone_without_group(error: BoxError) -> BoxError {
+    // Before Redis 7, a script's error has the code only in its text.
+    if error.is::<RedisError>() && error.to_string().contains("NOGROUP") {
+        return QueueGone::new(error).into();
+    }
+    error
 }
 
 /// Finds now what would otherwise fail at the first job, or at the first burial.
 async fn check(consumer: &Arc<Consumer>) -> Result<(), BoxError> {
     let Settings { queue, dead, group, field, .. } = &consumer.settings;
     let mut redis = (*consumer.connection.get().await?).clone();
+    // A user who may not ask this is taken to be on a single server.
+    let info: Option<String> = cmd("INFO").arg("cluster").query_async(&mut redis).await.ok();
+    if info.is_some_and(|info| info.contains("cluster_enabled:1")) {
+        return Err("Redis Cluster is not supported: a job's keys may be on several nodes".into());
+    }
+
     let mut pending = cmd("XPENDING");
     pending.arg(queue).arg(group).arg(&["IDLE", "0", "-", "+", "1"]);
     match pending.exec_async(&mut redis).await {

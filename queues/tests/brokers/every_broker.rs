@@ -1,4 +1,4 @@
-//! What all three sources promise.
+//! What all the sources promise.
 
 use std::time::{Duration, Instant};
 
@@ -6,28 +6,11 @@ use rustix::process::Signal;
 use tower_drain::worker::Source;
 use tower_drain_queues::Settings;
 
-use crate::next;
 use crate::support::fixture::Fixture;
 use crate::support::relay::{Network, Relay};
 use crate::support::until;
 use crate::support::worker::WorkerProcess;
-
-macro_rules! on_every_broker {
-    ($($test:ident,)*) => {
-        on_every_broker!(redis Redis $($test)*);
-        on_every_broker!(nats Nats $($test)*);
-        on_every_broker!(rabbitmq RabbitMq $($test)*);
-    };
-    ($module:ident $kind:ident $($test:ident)*) => {
-        mod $module {$(
-            #[tokio::test]
-            #[ignore = "needs the broker"]
-            async fn $test() {
-                super::$test(super::Fixture::new(crate::support::server::Kind::$kind).await).await;
-            }
-        )*}
-    };
-}
+use crate::{jobs, next};
 
 on_every_broker! {
     a_hand_back_keeps_progress_and_uses_no_attempt,
@@ -42,10 +25,6 @@ on_every_broker! {
     a_stopping_worker_leaves_the_other_jobs_to_its_peers,
     a_burst_of_acknowledgements_just_before_the_exit_is_stored,
     what_cannot_work_is_refused_at_start_up,
-}
-
-fn jobs(count: usize, steps: u32, ms: u32) -> impl Iterator<Item = String> {
-    (0..count).map(move |id| format!("j{id}:0:{steps}:{ms}"))
 }
 
 async fn a_hand_back_keeps_progress_and_uses_no_attempt(fixture: Fixture) {
@@ -73,14 +52,14 @@ async fn a_failing_job_waits_longer_each_time_and_is_buried_unchanged(fixture: F
     let queue = fixture.connect(settings).await.unwrap();
     let mut failed_at = Instant::now();
     for (attempt, least) in [(1, Duration::ZERO), (2, pause), (3, pause * 4)] {
-        let mut job = next(&queue).await;
+        let job = next(&queue).await;
         assert_eq!(job.attempt(), attempt);
         assert!(failed_at.elapsed() + Duration::from_millis(5) >= least);
-        job.set_payload("half done");
         failed_at = Instant::now();
         queue.fail(&job, &"two\r\nlines".into()).await.unwrap();
     }
-    assert_eq!(fixture.buried().await, (payload, "3".to_owned(), "two  lines".to_owned()));
+    let buried = fixture.buried().await;
+    assert_eq!((buried.payload, &*buried.attempts, &*buried.error), (payload, "3", "two  lines"));
     until(async || fixture.count(&fixture.queue).await == 0).await;
 }
 
@@ -93,8 +72,8 @@ pub async fn a_job_that_crashes_its_workers_is_buried(fixture: Fixture) {
     let mut survivor = WorkerProcess::start(&fixture, None, &settings).await;
     survivor.prints("a job was buried", 1).await;
     survivor.stops_with(0).await;
-    let (payload, attempts, _) = fixture.buried().await;
-    assert_eq!((&*payload, &*attempts), (&b"crash:0:1:1"[..], "2"));
+    let buried = fixture.buried().await;
+    assert_eq!((&*buried.payload, &*buried.attempts), (&b"crash:0:1:1"[..], "2"));
 }
 
 async fn the_jobs_of_a_killed_worker_come_back(fixture: Fixture) {

@@ -1,15 +1,39 @@
-//! The sources against real brokers, which the tests start. They need `redis-server`, `nats-server`
-//! and `rabbitmq-server`: `cargo test -p tower-drain-queues --all-features -- --ignored`.
+//! The sources against real brokers, which the tests start. `.ci/queues` installs those, and runs this.
 #![cfg(unix)]
 
+/// Runs each of these functions of the module as a test on every broker.
+macro_rules! on_every_broker {
+    ($($test:ident,)*) => {
+        on_every_broker!(redis Redis $($test)*);
+        on_every_broker!(nats Nats $($test)*);
+        on_every_broker!(rabbitmq RabbitMq $($test)*);
+        on_every_broker!(postgres Postgres $($test)*);
+    };
+    ($module:ident $kind:ident $($test:ident)*) => {
+        mod $module {$(
+            #[tokio::test]
+            #[ignore = "needs the broker"]
+            async fn $test() {
+                super::$test(super::Fixture::new(crate::support::server::Kind::$kind).await).await;
+            }
+        )*}
+    };
+}
+
 mod every_broker;
-mod one_broker;
+mod nats;
+mod postgres;
+mod rabbitmq;
+mod redis;
 mod search;
+mod setbacks;
 #[path = "../support/mod.rs"]
 mod support;
 
 use tower_drain::worker::Source;
-use tower_drain_queues::{Message, Queue};
+use tower_drain_queues::{Message, Queue, Settings};
+
+use self::support::fixture::{Fixture, connect};
 
 /// Fetches until a job comes.
 async fn next(queue: &Queue) -> Message {
@@ -21,4 +45,20 @@ async fn next(queue: &Queue) -> Message {
         }
     })
     .await
+}
+
+/// Jobs for `drill_queue`, each of so many steps that take so long.
+fn jobs(count: usize, steps: u32, ms: u32) -> impl Iterator<Item = String> {
+    (0..count).map(move |id| format!("j{id}:0:{steps}:{ms}"))
+}
+
+async fn refusal(fixture: &Fixture, settings: Settings) -> String {
+    fixture.connect(settings).await.unwrap_err().to_string()
+}
+
+async fn refusal_of_a_wrong_password(fixture: &Fixture) -> String {
+    let (kind, port) = (fixture.server.kind, fixture.server.port);
+    let error = connect(kind, &kind.url(port, "hunter2"), fixture.settings()).await.unwrap_err();
+    assert!(!format!("{error:?}").contains("hunter2"));
+    error.to_string()
 }

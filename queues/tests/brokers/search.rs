@@ -18,8 +18,11 @@ use crate::support::until;
 use crate::support::worker::WorkerProcess;
 
 const AT_ONCE: usize = 4;
-/// The lease is short, so that a fault can outlast it. No job should use up these attempts.
+/// The lease is short, so that a fault can outlast it. No job has the time to use up
+/// these attempts.
 const COMMON: [(&str, &str); 2] = [("LEASE_MS", "3000"), ("ATTEMPTS", "6")];
+/// The steps of the job `flaky`, which fails once on its way.
+const FLAKY_STEPS: u32 = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fault {
@@ -43,6 +46,10 @@ struct Plan {
     kind: Kind,
     /// The number of steps of each job, and the milliseconds that each step takes.
     jobs: Vec<(u32, u32)>,
+    /// Whether there are also jobs that always fail, and one that fails once.
+    has_failing: bool,
+    /// Whether a job that crashes its workers follows the stop.
+    has_crasher: bool,
     concurrency: usize,
     threads: usize,
     grace: &'static str,
@@ -61,6 +68,10 @@ impl Plan {
         for job in jobs.iter_mut().take(dice.usize(0..4)) {
             *job = (dice.u32(20..80), 40);
         }
+        // A very long job outlasts its lease, and on RabbitMQ moves to another queue as it runs.
+        if dice.u8(0..4) == 0 {
+            jobs.push((120, 40));
+        }
         let lasts = Duration::from_millis(dice.choice([5, 100, 1200, 4000]).unwrap());
         let stall = dice.choice([Network::Silent, Network::OneWay]).unwrap();
         let faults = [
@@ -73,8 +84,10 @@ impl Plan {
         ];
         let when = dice.choice([When::BeforeTheSignal, When::DuringTheStop]).unwrap();
         Self {
-            kind: Kind::ALL[(seed % 3) as usize],
+            kind: Kind::ALL[(seed % 4) as usize],
             jobs,
+            has_failing: dice.bool(),
+            has_crasher: dice.u8(0..3) == 0,
             concurrency: dice.choice([1, 2, 8, 64]).unwrap(),
             threads: dice.usize(1..=4),
             grace: dice.choice(["4s", "6s", "30s"]).unwrap(),
@@ -112,6 +125,10 @@ async fn inflict(fault: Fault, worker: &WorkerProcess, relay: &Relay) {
 async fn stop(plan: &Plan, workers: &mut Vec<WorkerProcess>) {
     let fixture = Fixture::new(plan.kind).await;
     let relay = Relay::to(fixture.server.port).await;
+    if plan.has_failing {
+        fixture.push(vec!["poison:0:1:1"; 3]).await;
+        fixture.push([format!("flaky:0:{FLAKY_STEPS}:5")]).await;
+    }
     let jobs = plan.jobs.iter().enumerate();
     fixture.push(jobs.map(|(id, (steps, ms))| format!("{id}:0:{steps}:{ms}"))).await;
 
@@ -145,18 +162,33 @@ async fn stop(plan: &Plan, workers: &mut Vec<WorkerProcess>) {
     let is_clean = stopped.exit().await == Some(0);
     assert!(is_clean || plan.fault.is_some(), "the exit was unclean, with no fault");
 
-    workers.push(
-        WorkerProcess::start(&fixture, None, &[&COMMON[..], &[("CONCURRENCY", "64")]].concat())
-            .await,
-    );
-    let ended = |workers: &[WorkerProcess]| count(workers, "end ").len();
-    until(async || ended(workers) == plan.jobs.len() && fixture.count(&fixture.queue).await == 0)
-        .await;
+    let heir = [&COMMON[..], &[("CONCURRENCY", "64")]].concat();
+    workers.push(WorkerProcess::start(&fixture, None, &heir).await);
+    let healthy = plan.jobs.len() + usize::from(plan.has_failing);
+    until(async || count(workers, "end ").len() == healthy).await;
+    // The jobs that always fail are still waiting for their later attempts.
+    let waiting = if plan.has_failing { 3 + plan.concurrency as u64 } else { 0 };
+    until(async || fixture.count(&fixture.queue).await <= waiting).await;
     for worker in &mut workers[1..] {
         worker.stops_with(0).await;
     }
-    assert_eq!(fixture.count(&fixture.dead).await, 0, "a healthy job was buried");
+    assert_eq!(fixture.count(&fixture.dead).await, 0, "a job was buried before its time");
     judge(plan, is_clean, workers);
+    if plan.has_crasher {
+        crash(plan, &fixture, workers).await;
+    }
+}
+
+/// Restarts a worker until a job that crashes it is buried and its neighbours are done.
+async fn crash(plan: &Plan, fixture: &Fixture, workers: &mut Vec<WorkerProcess>) {
+    let fixture = Fixture::on(fixture.server.clone()).await;
+    let mut jobs: Vec<_> = crate::jobs(plan.jobs.len().min(12), 3, 30).collect();
+    jobs.insert(plan.threads % jobs.len(), "crash:0:1:1".to_owned());
+    fixture.push(jobs.clone()).await;
+    let concurrency = plan.concurrency.to_string();
+    let settings = [&COMMON[..], &[("CONCURRENCY", &*concurrency)]].concat();
+    crate::setbacks::restart_until(&fixture, &settings, jobs.len() - 1, workers).await;
+    assert_eq!(fixture.buried().await.payload, b"crash:0:1:1");
 }
 
 /// How often each line that starts so was printed.
@@ -170,6 +202,7 @@ fn count(workers: &[WorkerProcess], start: &str) -> BTreeMap<String, usize> {
 
 fn judge(plan: &Plan, is_clean: bool, workers: &[WorkerProcess]) {
     let steps: u32 = plan.jobs.iter().map(|(steps, _)| steps).sum();
+    let steps = steps + if plan.has_failing { FLAKY_STEPS } else { 0 };
     assert_eq!(count(workers, "step ").len(), steps as usize, "a step never ran");
 
     let jobs_repeated_by = |workers| -> BTreeSet<String> {
@@ -180,7 +213,8 @@ fn judge(plan: &Plan, is_clean: bool, workers: &[WorkerProcess]) {
         Some((_, when)) if when == When::BeforeTheSignal || !is_clean => {
             // The steps of the worker that had the fault may run again. Those of the others may
             // only if the fault came between storing a job's copy and acknowledging the original.
-            let copies = if plan.kind == Kind::Redis { 0 } else { plan.concurrency };
+            let is_atomic = matches!(plan.kind, Kind::Redis | Kind::Postgres);
+            let copies = if is_atomic { 0 } else { plan.concurrency };
             let repeated = jobs_repeated_by(&workers[1..]);
             assert!(repeated.len() <= copies, "healthy workers repeated steps of {repeated:?}");
         }
@@ -198,7 +232,7 @@ fn setting(name: &str) -> Option<u64> {
 #[ignore = "needs the brokers"]
 async fn no_stop_loses_a_job_or_repeats_a_step_without_a_fault() {
     let (first, stops) =
-        (setting("SEARCH_SEED").unwrap_or(0), setting("SEARCH_STOPS").unwrap_or(12));
+        (setting("SEARCH_SEED").unwrap_or(0), setting("SEARCH_STOPS").unwrap_or(16));
     let _brokers = Kind::ALL.map(Server::shared);
     let search = futures_util::stream::iter(0..stops).map(async |number| {
         let seed = first.wrapping_add(number);

@@ -1,5 +1,6 @@
 //! A fresh queue and dead queue on a broker, which are filled and read as another program would.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,8 +10,9 @@ use futures_util::future::try_join_all;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use redis::cmd;
+use tokio_postgres::NoTls;
 use tower_drain::BoxError;
-use tower_drain_queues::{Queue, Settings};
+use tower_drain_queues::{Queue, Settings, postgres};
 
 use super::server::{Kind, PASSWORD, Server};
 
@@ -18,6 +20,7 @@ pub enum Client {
     Redis(redis::aio::MultiplexedConnection),
     Nats(jetstream::Context),
     RabbitMq(lapin::Channel),
+    Postgres(tokio_postgres::Client),
 }
 
 impl Client {
@@ -35,6 +38,11 @@ impl Client {
                 channel.confirm_select(Default::default()).await?;
                 Self::RabbitMq(channel)
             }
+            Kind::Postgres => {
+                let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
+                tokio::spawn(connection);
+                Self::Postgres(client)
+            }
         })
     }
 }
@@ -47,8 +55,20 @@ pub async fn connect(kind: Kind, url: &str, settings: Settings) -> Result<Queue,
             let builder = lapin::DefaultConnectionBuilder::new()?.with_uri_str(url.to_owned());
             Queue::rabbitmq(builder, settings).await
         }
+        Kind::Postgres => Queue::postgres(url.parse()?, NoTls, settings).await,
     };
     Ok(connected?)
+}
+
+/// The value of the header `traceparent` that every job is sent with.
+pub const TRACE: &str = "00-trace-01";
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Buried {
+    pub payload: Vec<u8>,
+    pub id: String,
+    pub attempts: String,
+    pub error: String,
 }
 
 pub struct Fixture {
@@ -60,8 +80,12 @@ pub struct Fixture {
 
 impl Fixture {
     pub async fn new(kind: Kind) -> Self {
+        Self::on(Server::shared(kind)).await
+    }
+
+    pub async fn on(server: Arc<Server>) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let (server, number) = (Server::shared(kind), COUNT.fetch_add(1, Relaxed));
+        let (kind, number) = (server.kind, COUNT.fetch_add(1, Relaxed));
         let client = Client::connect(kind, &kind.url(server.port, PASSWORD)).await.unwrap();
         let (queue, dead) = (format!("jobs{number}"), format!("dead{number}"));
         for name in [&queue, &dead] {
@@ -82,6 +106,9 @@ impl Fixture {
                     arguments.insert("x-queue-type".into(), AMQPValue::LongString(kind.into()));
                     let durable = QueueDeclareOptions { durable: true, ..Default::default() };
                     channel.queue_declare(name.as_str().into(), durable, arguments).await.unwrap();
+                }
+                Client::Postgres(client) => {
+                    postgres::create_tables(client, &Settings::new(&queue, &dead)).await.unwrap();
                 }
             }
         }
@@ -111,24 +138,55 @@ impl Fixture {
         match &self.client {
             Client::Redis(redis) => {
                 let mut add = cmd("XADD");
-                add.arg(&[&self.queue, "*", "job"]).arg(job).exec_async(&mut redis.clone()).await?;
+                add.arg(&[&self.queue, "*", "traceparent", TRACE, "job"]);
+                add.arg(job).exec_async(&mut redis.clone()).await?;
             }
             Client::Nats(nats) => {
-                nats.publish(self.queue.clone(), job.to_vec().into()).await?.await?;
+                let mut headers = async_nats::HeaderMap::new();
+                headers.insert("traceparent", TRACE);
+                nats.publish_with_headers(self.queue.clone(), headers, job.to_vec().into())
+                    .await?
+                    .await?;
             }
             Client::RabbitMq(channel) => {
                 let (to, stored) = (self.queue.as_str().into(), lapin::BasicProperties::default());
-                let stored = stored.with_delivery_mode(2);
+                let mut headers = FieldTable::default();
+                headers.insert("traceparent".into(), AMQPValue::LongString(TRACE.into()));
+                let stored = stored.with_delivery_mode(2).with_headers(headers);
                 channel
                     .basic_publish("".into(), to, Default::default(), job, stored)
                     .await?
                     .await?;
             }
+            Client::Postgres(client) => {
+                let headers = format!(r#"'{{"traceparent": "{TRACE}"}}'"#);
+                let table = &self.queue;
+                let insert =
+                    format!("INSERT INTO {table} (payload, headers) VALUES ($1, {headers})");
+                client.execute(&insert, &[&job]).await?;
+            }
         }
         Ok(())
     }
 
-    /// The jobs in `queue` that are not done. RabbitMQ leaves out those that a worker holds.
+    /// Deletes a queue, as an operator might.
+    pub async fn delete(&self, queue: &str) {
+        match &self.client {
+            Client::Redis(redis) => {
+                cmd("DEL").arg(queue).exec_async(&mut redis.clone()).await.unwrap();
+            }
+            Client::Nats(nats) => _ = nats.delete_stream(queue).await.unwrap(),
+            Client::RabbitMq(channel) => {
+                channel.queue_delete(queue.into(), Default::default()).await.unwrap();
+            }
+            Client::Postgres(client) => {
+                client.batch_execute(&format!("DROP TABLE {queue}")).await.unwrap();
+            }
+        }
+    }
+
+    /// The jobs in `queue` that are not done. RabbitMQ leaves out those that a worker holds, and
+    /// those that wait for a retry.
     pub async fn count(&self, queue: &str) -> u64 {
         match &self.client {
             Client::Redis(redis) => {
@@ -140,45 +198,62 @@ impl Fixture {
             Client::Nats(nats) => {
                 nats.get_stream(queue).await.unwrap().cached_info().state.messages
             }
-            Client::RabbitMq(channel) => {
-                let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-                let found =
-                    channel.queue_declare(queue.into(), passive, FieldTable::default()).await;
-                found.unwrap().message_count().into()
+            Client::RabbitMq(_) => {
+                let back = self.ready_on_rabbitmq(&format!("{queue}.tower-drain-v1.back")).await;
+                self.ready_on_rabbitmq(queue).await.unwrap() + back.unwrap_or(0)
+            }
+            Client::Postgres(client) => {
+                let count = format!("SELECT count(*) FROM {queue}");
+                client.query_one(&count, &[]).await.unwrap().get::<_, i64>(0) as u64
             }
         }
     }
 
-    /// Waits for a job in the dead queue, and gives its payload, attempts and error.
-    pub async fn buried(&self) -> (Vec<u8>, String, String) {
+    /// Returns `None` if there is no such queue. That closes a channel, so this has its own.
+    pub async fn ready_on_rabbitmq(&self, queue: &str) -> Option<u64> {
+        let connection = lapin::Connection::connect(&self.url(), Default::default()).await.unwrap();
+        let channel = connection.create_channel().await.unwrap();
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let found = channel.queue_declare(queue.into(), passive, FieldTable::default()).await;
+        Some(found.ok()?.message_count().into())
+    }
+
+    /// Waits for a job in the dead queue.
+    pub async fn buried(&self) -> Buried {
         super::until(async || self.count(&self.dead).await > 0).await;
-        let [attempts, error] = ["tower-drain-v1-attempts", "tower-drain-v1-error"];
-        match &self.client {
+        let names = ["tower-drain-v1-id", "tower-drain-v1-attempts", "tower-drain-v1-error"];
+        let (payload, [id, attempts, error]) = match &self.client {
             Client::Redis(redis) => {
-                type Fields = std::collections::HashMap<String, Vec<u8>>;
                 let mut read = cmd("XRANGE");
-                let entries: Vec<(String, Fields)> = read
-                    .arg(&[&self.dead, "-", "+"])
-                    .query_async(&mut redis.clone())
-                    .await
-                    .unwrap();
+                read.arg(&[&self.dead, "-", "+"]);
+                let entries: Vec<(String, HashMap<String, Vec<u8>>)> =
+                    read.query_async(&mut redis.clone()).await.unwrap();
                 let field = |name| entries[0].1.get(name).cloned().unwrap_or_default();
-                let text = |name| String::from_utf8(field(name)).unwrap();
-                (field("job"), text(attempts), text(error))
+                (field("job"), names.map(|name| String::from_utf8(field(name)).unwrap()))
             }
             Client::Nats(nats) => {
                 let stream = nats.get_stream(&self.dead).await.unwrap();
                 let message = stream.get_raw_message(1).await.unwrap();
-                let text = |name| message.headers.get(name).unwrap().to_string();
-                (message.payload.to_vec(), text(attempts), text(error))
+                let text = |name| message.headers.get(name).map_or("", |value| value.as_str());
+                (message.payload.to_vec(), names.map(|name| text(name).to_owned()))
             }
             Client::RabbitMq(channel) => {
                 let got = channel.basic_get(self.dead.as_str().into(), Default::default()).await;
                 let message = got.unwrap().unwrap().delivery;
                 let headers = message.properties.headers().as_ref().unwrap().inner();
-                let attempts = headers[attempts].as_long_long_int().unwrap().to_string();
-                (message.data, attempts, headers[error].as_long_string().unwrap().to_string())
+                let text = |name| match &headers[name] {
+                    AMQPValue::LongLongInt(number) => number.to_string(),
+                    text => text.as_long_string().unwrap().to_string(),
+                };
+                (message.data, names.map(text))
             }
-        }
+            Client::Postgres(client) => {
+                let read =
+                    format!("SELECT payload, id::text, attempts::text, error FROM {}", self.dead);
+                let row = &client.query(&read, &[]).await.unwrap()[0];
+                (row.get(0), [1, 2, 3].map(|column| row.get(column)))
+            }
+        };
+        Buried { payload, id, attempts, error }
     }
 }

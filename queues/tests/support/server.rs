@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -18,13 +19,14 @@ pub enum Kind {
     Redis,
     Nats,
     RabbitMq,
+    Postgres,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Redis, Self::Nats, Self::RabbitMq];
+    pub const ALL: [Self; 4] = [Self::Redis, Self::Nats, Self::RabbitMq, Self::Postgres];
 
     pub fn name(self) -> &'static str {
-        ["redis", "nats", "rabbitmq"][self as usize]
+        ["redis", "nats", "rabbitmq", "postgres"][self as usize]
     }
 
     pub fn url(self, port: u16, password: &str) -> String {
@@ -33,6 +35,7 @@ impl Kind {
             // The NATS client takes no password from a URL.
             Self::Nats => format!("nats://127.0.0.1:{port}"),
             Self::RabbitMq => format!("amqp://guest:{password}@127.0.0.1:{port}/%2f"),
+            Self::Postgres => format!("postgres://test:{password}@127.0.0.1:{port}/postgres"),
         }
     }
 }
@@ -40,11 +43,39 @@ impl Kind {
 pub struct Server {
     pub kind: Kind,
     pub port: u16,
+    /// The port of Erlang's name server.
+    names: u16,
     processes: Vec<Child>,
     folder: TempDir,
 }
 
-fn free_port() -> u16 {
+const ERLANG: &str = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}";
+
+/// Debian keeps the server's programs off the path.
+fn postgres_program(name: &str) -> PathBuf {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let programs = versions.map(|version| version.path().join("bin").join(name));
+    programs.filter(|path| path.exists()).max().unwrap_or_else(|| name.into())
+}
+
+/// Postgres and PgBouncer refuse to run as root.
+fn unprivileged(program: PathBuf, folder: &Path) -> Command {
+    const NOBODY: u32 = 65534;
+    let mut command = Command::new(program);
+    if rustix::process::geteuid().is_root() {
+        std::os::unix::fs::chown(folder, Some(NOBODY), None).unwrap();
+        command.uid(NOBODY);
+    }
+    command.current_dir(folder);
+    command
+}
+
+fn succeed(command: &mut Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{output:?}");
+}
+
+pub fn free_port() -> u16 {
     // These are below the range from which the kernel gives ports to outgoing connections.
     let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
     std::iter::repeat_with(|| fastrand::u16(21_000..32_000)).find(is_free).unwrap()
@@ -53,41 +84,42 @@ fn free_port() -> u16 {
 impl Server {
     /// Tests that run at the same time share a broker, and the last of them ends it.
     pub fn shared(kind: Kind) -> Arc<Self> {
-        static RUNNING: [Mutex<Weak<Server>>; 3] = [const { Mutex::new(Weak::new()) }; 3];
+        static RUNNING: [Mutex<Weak<Server>>; 4] = [const { Mutex::new(Weak::new()) }; 4];
         let mut running = RUNNING[kind as usize].lock().unwrap_or_else(PoisonError::into_inner);
-        let server = running.upgrade().unwrap_or_else(|| Arc::new(Self::start(kind)));
+        let server = running.upgrade().unwrap_or_else(|| Arc::new(Self::start(kind, &[])));
         *running = Arc::downgrade(&server);
         server
     }
 
-    fn start(kind: Kind) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let mut server = Self { kind, port: free_port(), processes: Vec::new(), folder };
+    /// A broker of the test's own. `options` are added to its command line, or to Erlang's.
+    pub fn start(kind: Kind, options: &[&str]) -> Self {
+        let mut server = Self::new(kind);
         let (port, path) = (server.port.to_string(), server.folder.path().to_owned());
         let ready = match kind {
             Kind::Redis => {
-                let arguments = ["--bind", "127.0.0.1", "--port", &port, "--requirepass", PASSWORD];
-                server.run(Command::new("redis-server").args(arguments).args(["--save", ""]));
+                let mut redis = Command::new("redis-server");
+                redis.args(["--bind", "127.0.0.1", "--port", &port, "--requirepass", PASSWORD]);
+                server.run(redis.args(["--save", ""]).args(options));
                 "Ready to accept"
             }
             Kind::Nats => {
-                let arguments =
-                    ["--jetstream", "--addr", "127.0.0.1", "--port", &port, "--store_dir"];
-                server.run(Command::new("nats-server").args(arguments).arg(&path));
+                let mut nats = Command::new("nats-server");
+                nats.args(["--jetstream", "--addr", "127.0.0.1", "--port", &port, "--store_dir"]);
+                server.run(nats.arg(&path).args(options));
                 "Server is ready"
             }
             Kind::RabbitMq => {
                 // Erlang would start a name server that outlives the broker, so we start our own.
-                let names = free_port().to_string();
+                let names = server.names.to_string();
                 server.run(Command::new("epmd").args(["-address", "127.0.0.1", "-port", &names]));
                 std::fs::write(path.join("plugins"), "[].").unwrap();
-                let erlang =
-                    "-start_epmd false +sbwt none -kernel inet_dist_use_interface {127,0,0,1}";
+                let erlang = format!(
+                    "{ERLANG} +sbwt none +sbwtdcpu none +sbwtdio none {}",
+                    options.join(" ")
+                );
                 server.run(
-                    Command::new("/usr/lib/rabbitmq/bin/rabbitmq-server")
-                        .env("HOME", &path)
-                        .env("ERL_EPMD_PORT", names)
-                        .env("RABBITMQ_NODENAME", "test@localhost")
+                    server
+                        .rabbitmq("rabbitmq-server")
                         .env("RABBITMQ_NODE_IP_ADDRESS", "127.0.0.1")
                         .env("RABBITMQ_NODE_PORT", port)
                         .env("RABBITMQ_DIST_PORT", free_port().to_string())
@@ -98,16 +130,68 @@ impl Server {
                 );
                 "completed with"
             }
+            Kind::Postgres => {
+                std::fs::write(path.join("password"), PASSWORD).unwrap();
+                let mut init = unprivileged(postgres_program("initdb"), &path);
+                init.args(["-N", "-U", "test", "-A", "password", "--pwfile", "password", "data"]);
+                succeed(&mut init);
+                let mut postgres = unprivileged(postgres_program("postgres"), &path);
+                postgres.args(["-D", "data", "-F", "-h", "127.0.0.1", "-p", &port, "-k", ""]);
+                server.run(postgres.args(options));
+                "ready to accept connections"
+            }
         };
-        let (began, output) =
-            (Instant::now(), || std::fs::read_to_string(path.join("output")).unwrap());
+        server.when(ready)
+    }
+
+    /// PgBouncer in transaction mode, with fewer connections to this server than a worker opens.
+    pub fn pooler(&self) -> Self {
+        let mut pooler = Self::new(Kind::Postgres);
+        let settings = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} user=test password={PASSWORD}\n\
+             [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {}\nunix_socket_dir =\n\
+             auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n\
+             server_round_robin = 1\n",
+            self.port, pooler.port
+        );
+        std::fs::write(pooler.folder.path().join("settings"), settings).unwrap();
+        pooler.run(unprivileged("pgbouncer".into(), pooler.folder.path()).arg("settings"));
+        pooler.when("process up")
+    }
+
+    /// Runs `rabbitmqctl`.
+    pub fn control(&self, words: &[&str]) {
+        let port = free_port().to_string();
+        let mut control = self.rabbitmq("rabbitmqctl");
+        control.envs(["MIN", "MAX"].map(|end| (format!("RABBITMQ_CTL_DIST_PORT_{end}"), &port)));
+        succeed(control.env("RABBITMQ_CTL_ERL_ARGS", ERLANG).args(words));
+    }
+
+    fn new(kind: Kind) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self { kind, port: free_port(), names: free_port(), processes: Vec::new(), folder }
+    }
+
+    /// Debian's programs on the path switch to another user, so these come from `RABBITMQ_BIN`.
+    fn rabbitmq(&self, program: &str) -> Command {
+        let folder = std::env::var_os("RABBITMQ_BIN").unwrap_or("/usr/lib/rabbitmq/bin".into());
+        let mut command = Command::new(Path::new(&folder).join(program));
+        command.env("HOME", self.folder.path()).env("ERL_EPMD_PORT", self.names.to_string());
+        command.env("ERL_EPMD_ADDRESS", "127.0.0.1").env("RABBITMQ_NODENAME", "test@localhost");
+        command
+    }
+
+    /// Waits until the output has this text.
+    fn when(mut self, ready: &str) -> Self {
+        let (began, path) = (Instant::now(), self.folder.path().join("output"));
+        let output = || std::fs::read_to_string(&path).unwrap();
         while !output().contains(ready) {
             let is_running =
-                server.processes.iter_mut().all(|child| child.try_wait().unwrap().is_none());
+                self.processes.iter_mut().all(|child| child.try_wait().unwrap().is_none());
             assert!(is_running && began.elapsed().as_secs() < 180, "no broker:\n{}", output());
             std::thread::sleep(Duration::from_millis(20));
         }
-        server
+        self
     }
 
     fn run(&mut self, command: &mut Command) {
@@ -123,8 +207,10 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
+        // Postgres has to end its own backends, and free its shared memory.
+        let signal = if self.kind == Kind::Postgres { Signal::QUIT } else { Signal::KILL };
         for child in &mut self.processes {
-            let _ = kill_process_group(Pid::from_child(child), Signal::KILL);
+            let _ = kill_process_group(Pid::from_child(child), signal);
             let _ = child.wait();
         }
     }

@@ -1,4 +1,4 @@
-//! Runs the example `drill_queue` as a real process.
+//! Runs an example as a real process.
 
 use std::process::Stdio;
 
@@ -18,23 +18,27 @@ pub struct WorkerProcess {
 }
 
 impl WorkerProcess {
+    /// Starts `drill_queue`, and waits until it is connected.
     pub async fn start(
         fixture: &Fixture,
         relay: Option<&Relay>,
         settings: &[(&str, &str)],
     ) -> Self {
-        let program = std::env::current_exe().unwrap().with_file_name("../examples/drill_queue");
         let (kind, port) =
             (fixture.server.kind, relay.map_or(fixture.server.port, |relay| relay.port));
-        let mut child = Command::new(program)
-            .arg(kind.name())
+        let url = kind.url(port, PASSWORD);
+        let own = [("URL", &*url), ("QUEUE", &fixture.queue), ("DEAD", &fixture.dead)];
+        let worker = Self::example("drill_queue", kind.name(), &[&own, settings].concat());
+        worker.prints("working", 1).await;
+        worker
+    }
+
+    pub fn example(name: &str, argument: &str, settings: &[(&str, &str)]) -> Self {
+        let examples = std::env::current_exe().unwrap().with_file_name("../examples");
+        let mut child = Command::new(examples.join(name))
+            .arg(argument)
             .env_clear()
             .envs([("NO_COLOR", "1"), ("LEASE_MS", "3000"), ("DRAIN_GRACE", "60s")])
-            .envs([
-                ("URL", &kind.url(port, PASSWORD)),
-                ("QUEUE", &fixture.queue),
-                ("DEAD", &fixture.dead),
-            ])
             .envs(settings.iter().copied())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -44,9 +48,7 @@ impl WorkerProcess {
         let (lines, output) = watch::channel(String::new());
         tokio::spawn(read_lines(child.stdout.take().unwrap(), lines.clone()));
         tokio::spawn(read_lines(child.stderr.take().unwrap(), lines));
-        let worker = Self { child, output };
-        worker.prints("working", 1).await;
-        worker
+        Self { child, output }
     }
 
     pub fn output(&self) -> String {
@@ -66,6 +68,10 @@ impl WorkerProcess {
         let printed = tokio::time::timeout(std::time::Duration::from_secs(60), printed).await;
         let is_printed = matches!(printed, Ok(Ok(_)));
         assert!(is_printed, "{text:?} was not printed {times} times:\n{}", self.output());
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -1,0 +1,202 @@
+//! One row of the table, from its claim until it is settled.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio_postgres::Row;
+use tokio_postgres::types::Type;
+use tower_drain::BoxError;
+
+use super::connection::{Connection, Values};
+use super::schema::Names;
+use crate::batch::Batcher;
+use crate::broker::{Delivery, Record, Reply, owned};
+use crate::settings::Settings;
+
+/// What all the rows of one worker share. Each statement takes a row's id and its `claims`, which
+/// no later claim has, and returns a row if the job was still ours.
+pub(super) struct Table {
+    pub(super) settings: Settings,
+    connection: Arc<Connection>,
+    acks: Batcher<(i64, i64), bool>,
+    renew: String,
+    isolate: String,
+    release: String,
+    bury: String,
+}
+
+impl Table {
+    pub(super) fn new(connection: Connection, names: &Names, settings: Settings) -> Self {
+        let Names { jobs, dead, .. } = names;
+        let connection = Arc::new(connection);
+        // A row that is gone was settled by an earlier try of the same call.
+        let ack: Arc<str> = Arc::from(format!(
+            "WITH done AS (
+                DELETE FROM {jobs}
+                WHERE id = ANY ($1) AND claims = $2[array_position($1, id)] RETURNING id)
+            SELECT id FROM {jobs} WHERE id = ANY ($1) AND id NOT IN (SELECT id FROM done)"
+        ));
+        let for_acks = connection.clone();
+        let acks = Batcher::spawn(move |rows| acknowledge(for_acks.clone(), ack.clone(), rows));
+        let renew = format!(
+            "UPDATE {jobs} SET payload = coalesce($3, payload), run_at = now() + make_interval(secs => $4)
+            WHERE id = $1 AND claims = $2 RETURNING id"
+        );
+        let isolate = format!(
+            "UPDATE {jobs} SET strikes = {} WHERE id = $1 AND claims = $2 RETURNING id",
+            Record::GUILTY
+        );
+        // A job that is handed back goes ahead of the retries that are due.
+        let release = format!(
+            "UPDATE {jobs} SET payload = coalesce($3, payload), attempts = $5, strikes = $6,
+                run_at = CASE WHEN $4 = 0 THEN created_at ELSE now() + make_interval(secs => $4) END,
+                claims = $2 + 1
+            WHERE id = $1 AND claims IN ($2, $2 + 1) RETURNING id"
+        );
+        let bury = format!(
+            "WITH gone AS (DELETE FROM {jobs} WHERE id = $1 AND claims = $2 RETURNING *),
+            buried AS (
+                INSERT INTO {dead} (queue, id, payload, headers, attempts, error)
+                SELECT $4, id, coalesce($3, payload), headers, $5, $6 FROM gone)
+            SELECT WHERE EXISTS (SELECT FROM gone) OR NOT EXISTS (SELECT FROM {jobs} WHERE id = $1)"
+        );
+        Self { settings, connection, acks, renew, isolate, release, bury }
+    }
+
+    /// Buries a row that cannot exist, since no claim is negative.
+    pub(super) async fn try_burial(&self) -> Result<(), BoxError> {
+        self.bury((0, -1), None, 0, "").await.map(drop)
+    }
+
+    async fn bury(
+        &self,
+        key: (i64, i64),
+        payload: Option<&[u8]>,
+        attempts: u32,
+        error: &str,
+    ) -> Result<bool, BoxError> {
+        let values: Values<'_> = &[
+            (&payload, Type::BYTEA),
+            (&self.settings.queue, Type::TEXT),
+            (&i64::from(attempts), Type::INT8),
+            (&error, Type::TEXT),
+        ];
+        self.run(&self.bury, key, values).await
+    }
+
+    /// Returns whether the job was still ours.
+    async fn run(
+        &self,
+        statement: &str,
+        (id, claims): (i64, i64),
+        rest: Values<'_>,
+    ) -> Result<bool, BoxError> {
+        let key: Values<'_> = &[(&id, Type::INT8), (&claims, Type::INT8)];
+        Ok(!self.connection.query(statement, &[key, rest].concat()).await?.is_empty())
+    }
+}
+
+async fn acknowledge(
+    connection: Arc<Connection>,
+    statement: Arc<str>,
+    rows: Vec<(i64, i64)>,
+) -> Result<Vec<bool>, BoxError> {
+    // The statement reads the first claim of each id. Only the latest can still be good.
+    let mut latest_first = rows.clone();
+    latest_first.sort_unstable_by(|a, b| b.cmp(a));
+    let (ids, claims): (Vec<i64>, Vec<i64>) = latest_first.into_iter().unzip();
+    let values: Values<'_> = &[(&ids, Type::INT8_ARRAY), (&claims, Type::INT8_ARRAY)];
+    let left = connection.query(&statement, values).await?;
+    let left: Vec<i64> = left.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
+    Ok(rows.iter().map(|(id, _)| !left.contains(id)).collect())
+}
+
+pub(super) struct Claimed {
+    table: Arc<Table>,
+    /// The id, and the value of `claims`.
+    key: (i64, i64),
+    record: Record,
+    payload: Bytes,
+    /// Names and values in turn.
+    headers: Vec<String>,
+    /// Whether a renewal may have stored another payload than the delivered one.
+    has_saved: AtomicBool,
+}
+
+impl Claimed {
+    pub(super) fn parse(table: &Arc<Table>, row: &Row) -> Result<Self, BoxError> {
+        let count = |column| row.try_get(column).map(|count: i32| count.max(0).unsigned_abs());
+        Ok(Self {
+            table: table.clone(),
+            key: (row.try_get(0)?, row.try_get(1)?),
+            record: Record { attempts: count(2)?.saturating_sub(1), strikes: count(3)? },
+            payload: row.try_get::<_, Option<Vec<u8>>>(4)?.unwrap_or_default().into(),
+            headers: row.try_get::<_, Option<_>>(5)?.unwrap_or_default(),
+            has_saved: false.into(),
+        })
+    }
+
+    /// Returns `None` if the row has this payload already.
+    fn to_store<'a>(&self, payload: &'a Bytes) -> Option<&'a [u8]> {
+        let is_new = self.has_saved.load(Relaxed) || *payload != self.payload;
+        self.has_saved.fetch_or(is_new, Relaxed);
+        is_new.then_some(payload)
+    }
+}
+
+impl Delivery for Claimed {
+    fn id(&self) -> String {
+        self.key.0.to_string()
+    }
+
+    fn payload(&self) -> Result<Bytes, String> {
+        Ok(self.payload.clone())
+    }
+
+    fn headers(&self) -> Vec<(String, String)> {
+        self.headers.chunks_exact(2).map(|pair| (pair[0].clone(), pair[1].clone())).collect()
+    }
+
+    fn record(&self) -> Record {
+        self.record
+    }
+
+    fn ack(&self) -> Reply<'_> {
+        Box::pin(async { owned(self.table.acks.call(self.key).await?) })
+    }
+
+    fn renew(&self, payload: Bytes) -> Reply<'_> {
+        Box::pin(async move {
+            let values: Values<'_> = &[
+                (&self.to_store(&payload), Type::BYTEA),
+                (&self.table.settings.lease.as_secs_f64(), Type::FLOAT8),
+            ];
+            owned(self.table.run(&self.table.renew, self.key, values).await?)
+        })
+    }
+
+    fn isolate(&self) -> Reply<'_> {
+        Box::pin(async { owned(self.table.run(&self.table.isolate, self.key, &[]).await?) })
+    }
+
+    fn release(&self, payload: Bytes, record: Record, pause: Duration) -> Reply<'_> {
+        Box::pin(async move {
+            let values: Values<'_> = &[
+                (&self.to_store(&payload), Type::BYTEA),
+                (&pause.as_secs_f64(), Type::FLOAT8),
+                (&i64::from(record.attempts), Type::INT8),
+                (&i64::from(record.strikes), Type::INT8),
+            ];
+            owned(self.table.run(&self.table.release, self.key, values).await?)
+        })
+    }
+
+    fn bury(&self, payload: Bytes, attempts: u32, error: String) -> Reply<'_> {
+        Box::pin(async move {
+            owned(self.table.bury(self.key, self.to_store(&payload), attempts, &error).await?)
+        })
+    }
+}

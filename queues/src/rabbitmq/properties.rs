@@ -1,0 +1,109 @@
+//! What a message's properties say of its job, and what a copy keeps of them.
+
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable};
+
+use super::setup::Place;
+use crate::broker::{ATTEMPTS, ERROR, ID, PREFIX, Record, STRIKES, millis};
+
+/// A quorum queue sets this to the number of earlier deliveries.
+pub(super) const DELIVERY_COUNT: &str = "x-delivery-count";
+/// Headers that start so are not the producer's. On a copy they would count its attempts twice, or
+/// have it dropped as a dead-letter cycle.
+const NOT_THE_PRODUCERS: [&str; 6] =
+    [PREFIX, DELIVERY_COUNT, "x-acquired-count", "x-death", "x-first-death-", "x-last-death-"];
+/// These would route a copy to other queues too.
+const ROUTING_HEADERS: [&str; 2] = ["CC", "BCC"];
+/// The delivery mode of a message that survives a restart of the broker.
+const PERSISTENT: u8 = 2;
+
+pub(super) struct Properties(pub(super) BasicProperties);
+
+impl Properties {
+    fn header(&self, name: &str) -> Option<&AMQPValue> {
+        self.0.headers().as_ref()?.inner().get(name)
+    }
+
+    pub(super) fn count(&self, name: &str) -> Option<u32> {
+        text(self.header(name)?)?.parse().ok()
+    }
+
+    pub(super) fn record(&self) -> Record {
+        let count = |name| self.count(name).unwrap_or(0);
+        Record { attempts: count(ATTEMPTS), strikes: count(STRIKES) }
+    }
+
+    pub(super) fn id(&self) -> Option<String> {
+        let own = self.0.message_id().as_ref().map(ToString::to_string);
+        own.or_else(|| text(self.header(ID)?))
+    }
+
+    fn producers_headers(&self) -> impl Iterator<Item = (&str, &AMQPValue)> {
+        let all = self.0.headers().iter().flat_map(FieldTable::inner);
+        all.map(|(name, value)| (name.as_str(), value)).filter(|(name, _)| {
+            !NOT_THE_PRODUCERS.iter().any(|start| name.starts_with(start))
+                && !ROUTING_HEADERS.contains(name)
+        })
+    }
+
+    /// The producer's headers that are text, whole numbers or truth values.
+    pub(super) fn headers(&self) -> Vec<(String, String)> {
+        let headers = self.producers_headers();
+        headers.filter_map(|(name, value)| Some((name.to_owned(), text(value)?))).collect()
+    }
+
+    /// The producer's properties. It leaves out `expiration`, which would delete a buried job, and
+    /// `user_id`, which the broker accepts only from that user.
+    pub(super) fn for_copy(
+        &self,
+        to: Place,
+        id: &str,
+        record: Record,
+        error: Option<&str>,
+    ) -> BasicProperties {
+        let mut headers = FieldTable::default();
+        for (name, value) in self.producers_headers() {
+            headers.insert(name.into(), value.clone());
+        }
+        headers.insert(ID.into(), AMQPValue::LongString(id.into()));
+        headers.insert(ATTEMPTS.into(), AMQPValue::LongLongInt(record.attempts.into()));
+        match error {
+            Some(error) => headers.insert(ERROR.into(), AMQPValue::LongString(error.into())),
+            None => headers.insert(STRIKES.into(), AMQPValue::LongLongInt(record.strikes.into())),
+        };
+        let mut copy =
+            BasicProperties::default().with_headers(headers).with_delivery_mode(PERSISTENT);
+        if let Place::Wait(pause) = to {
+            copy = copy.with_expiration(millis(pause).to_string().into());
+        }
+        macro_rules! keep {
+            ($($get:ident $set:ident),*) => {$(
+                if let Some(value) = self.0.$get() {
+                    copy = copy.$set(value.to_owned());
+                }
+            )*};
+        }
+        keep!(
+            content_type with_content_type, content_encoding with_content_encoding,
+            priority with_priority, correlation_id with_correlation_id, reply_to with_reply_to,
+            message_id with_message_id, timestamp with_timestamp, kind with_type, app_id with_app_id
+        );
+        copy
+    }
+}
+
+fn text(value: &AMQPValue) -> Option<String> {
+    macro_rules! printed {
+        ($($kind:ident)*) => {
+            match value {
+                $(AMQPValue::$kind(value) => Some(value.to_string()),)*
+                AMQPValue::ByteArray(bytes) => Some(String::from_utf8_lossy(bytes.as_slice()).into()),
+                _ => None,
+            }
+        };
+    }
+    printed!(
+        LongString ShortString Boolean ShortShortInt ShortShortUInt ShortInt ShortUInt LongInt
+        LongUInt LongLongInt Timestamp
+    )
+}

@@ -1,0 +1,147 @@
+//! The traps of NATS.
+
+use std::time::Duration;
+
+use async_nats::HeaderMap;
+use async_nats::jetstream::consumer::pull;
+use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
+use tower_drain::worker::Source;
+use tower_drain_queues::Settings;
+
+use crate::support::fixture::{Client, Fixture};
+use crate::support::server::Kind;
+use crate::support::worker::WorkerProcess;
+use crate::{next, refusal};
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_copy_keeps_the_headers_and_is_not_taken_for_a_duplicate() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    let Client::Nats(nats) = &fixture.client else { unreachable!() };
+    let mut headers = HeaderMap::new();
+    headers.insert("Nats-Msg-Id", "order-7");
+    headers.insert("Nats-Expected-Last-Sequence", "0");
+    headers.insert("traceparent", "trace");
+    let sent = nats.publish_with_headers(fixture.queue.clone(), headers, "job".into()).await;
+    sent.unwrap().await.unwrap();
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    queue.hand_back(&next(&queue).await).await.unwrap();
+    let copy = nats.get_stream(&fixture.queue).await.unwrap().get_raw_message(2).await.unwrap();
+    assert_eq!(copy.headers.get("traceparent").unwrap().as_str(), "trace");
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn each_refusal_names_its_cause() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    let Client::Nats(nats) = &fixture.client else { unreachable!() };
+    let config = stream::Config { name: "log".to_owned(), ..Default::default() };
+    let log = nats.create_stream(config).await.unwrap();
+    let named =
+        |name: &str| pull::Config { durable_name: Some(name.to_owned()), ..Default::default() };
+    log.create_consumer(named("audit")).await.unwrap();
+    let jobs = nats.get_stream(&fixture.queue).await.unwrap();
+    jobs.create_consumer(pull::Config { max_deliver: 3, ..named("workers") }).await.unwrap();
+    for (settings, cause) in [
+        (fixture.settings(), "no max_deliver"),
+        (fixture.settings().lease(Duration::from_secs(99)), "an ack_wait of at least"),
+        (Settings::new("missing", &fixture.dead), "stream not found"),
+        (Settings::new(&fixture.queue, "nowhere"), "the dead subject 'nowhere'"),
+        (Settings::new("log", &fixture.dead), "its consumer 'audit'"),
+    ] {
+        let error = refusal(&fixture, settings).await;
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+/// Makes one of the fixture's streams again, as a work queue with this change.
+async fn remake(fixture: &Fixture, name: &str, change: impl FnOnce(&mut stream::Config)) {
+    let Client::Nats(nats) = &fixture.client else { unreachable!() };
+    let (name, retention) = (name.to_owned(), RetentionPolicy::WorkQueue);
+    let mut config = stream::Config { name, retention, ..Default::default() };
+    change(&mut config);
+    fixture.delete(&config.name).await;
+    nats.create_stream(config).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn streams_that_could_lose_a_job_are_refused() {
+    type Change = fn(&mut stream::Config);
+    let cases: [(bool, Change, &str); 5] = [
+        (true, |it| it.retention = RetentionPolicy::Interest, "another retention"),
+        (true, |it| it.max_messages_per_subject = 1, "max_msgs_per_subject"),
+        (true, |it| it.max_message_size = 99, "max_msg_size"),
+        (false, |it| it.max_messages_per_subject = 9, "max_msgs_per_subject"),
+        (false, |it| it.max_messages = 9, "discard policy of new"),
+    ];
+    for (is_dead, change, cause) in cases {
+        let fixture = Fixture::new(Kind::Nats).await;
+        remake(&fixture, if is_dead { &fixture.dead } else { &fixture.queue }, change).await;
+        let error = refusal(&fixture, fixture.settings()).await;
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn consumers_that_could_repeat_or_stall_jobs_are_refused() {
+    for (seconds, cause) in [(99, "no inactive_threshold"), (0, "max_ack_pending of -1")] {
+        let fixture = Fixture::new(Kind::Nats).await;
+        let Client::Nats(nats) = &fixture.client else { unreachable!() };
+        let config = pull::Config {
+            durable_name: Some("workers".to_owned()),
+            inactive_threshold: Duration::from_secs(seconds),
+            ..Default::default()
+        };
+        nats.create_consumer_on_stream(config, &fixture.queue).await.unwrap();
+        let error = refusal(&fixture, fixture.settings()).await;
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_job_near_the_size_limit_is_retried_and_buried() {
+    for limit in [1 << 20, 4096] {
+        let fixture = Fixture::new(Kind::Nats).await;
+        for name in [&fixture.queue, &fixture.dead] {
+            remake(&fixture, name, |it| it.max_message_size = limit).await;
+        }
+        let payload = vec![b'x'; limit as usize - 60];
+        fixture.push([payload.clone()]).await;
+        let _worker = WorkerProcess::start(&fixture, None, &[("ATTEMPTS", "2")]).await;
+        assert!(fixture.buried().await.payload == payload);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_full_stream_takes_a_job_back_but_does_not_pretend_to_keep_its_progress() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    let full = |it: &mut stream::Config| (it.max_messages, it.discard) = (1, DiscardPolicy::New);
+    remake(&fixture, &fixture.queue, full).await;
+    fixture.push(["job"]).await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    queue.hand_back(&next(&queue).await).await.unwrap();
+    let mut job = next(&queue).await;
+    job.set_payload("progress");
+    for _ in 0..2 {
+        assert!(queue.hand_back(&job).await.unwrap_err().to_string().contains("maximum messages"));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_deleted_consumer_is_made_again_only_if_that_repeats_nothing() {
+    for retention in [RetentionPolicy::WorkQueue, RetentionPolicy::Limits] {
+        let fixture = Fixture::new(Kind::Nats).await;
+        let Client::Nats(nats) = &fixture.client else { unreachable!() };
+        remake(&fixture, &fixture.queue, |it| it.retention = retention).await;
+        let worker = WorkerProcess::start(&fixture, None, &[]).await;
+        nats.delete_consumer_from_stream("workers", &fixture.queue).await.unwrap();
+        fixture.push(["after:0:1:1"]).await;
+        let is_safe = retention == RetentionPolicy::WorkQueue;
+        worker.prints(if is_safe { "end after" } else { "would repeat finished jobs" }, 1).await;
+    }
+}
