@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::extract::{ConnectInfo, DefaultBodyLimit, Query, State};
-use axum::http::{Response, StatusCode};
+use axum::http::{HeaderMap, Response, StatusCode};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Sse};
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Extension, Router};
 use futures_util::{Stream, StreamExt, stream};
+use http_body_util::BodyExt;
 use tokio::time::sleep;
 use tower_drain::Drain;
 use tower_drain::http::Endless;
@@ -55,6 +56,7 @@ pub fn routes(drain: &Drain) -> Router {
             get(async |upgrade| (Extension(Endless::new()), plain_websocket(upgrade).await)),
         )
         .route("/plain/spawn", any(plain_spawn))
+        .route("/plain/ingest", post(plain_ingest))
         .route("/ingest", post(ingest))
         .route("/deny", post(StatusCode::FORBIDDEN))
         .route(
@@ -159,9 +161,36 @@ async fn spawn(State(drain): State<Drain>, parameters: Parameters) -> StatusCode
     task.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::ACCEPTED)
 }
 
-async fn plain_spawn(parameters: Parameters) -> StatusCode {
-    tokio::spawn(background(pause(&parameters)));
+async fn plain_spawn(parameters: Parameters, headers: HeaderMap) -> StatusCode {
+    tokio::spawn(async move {
+        background(pause(&parameters)).await;
+        trace("followed up", &headers);
+    });
     StatusCode::ACCEPTED
+}
+
+async fn plain_ingest(parameters: Parameters, headers: HeaderMap, body: Body) -> StatusCode {
+    tokio::spawn(async move {
+        if read_to_end(body).await.is_ok() {
+            trace("uploaded", &headers);
+            sleep(pause(&parameters)).await;
+            trace("followed up", &headers);
+        }
+    });
+    StatusCode::ACCEPTED
+}
+
+/// Under a stock server, hyper signals no end of an upload that follows its response.
+async fn read_to_end(mut body: Body) -> Result<(), axum::Error> {
+    while !body.is_end_stream() && body.frame().await.transpose()?.is_some() {}
+    Ok(())
+}
+
+/// Prints what has happened after the response to a request, if the request has an `x-id`.
+fn trace(event: &str, headers: &HeaderMap) {
+    if let Some(id) = headers.get("x-id").and_then(|id| id.to_str().ok()) {
+        println!("{event} {id}.");
+    }
 }
 
 async fn background(time: Duration) {

@@ -6,6 +6,8 @@
 //! | `DRILL_DATABASE` | `hang`, `fail` or `panic` breaks the first hook |
 //! | `DRILL_MIDDLEWARE` | `before:MS`, `after:MS` or `spawn` puts a middleware around all routes |
 //! | `DRILL_MAX_AGE_MS` | limits the age of connections |
+//! | `DRILL_MAINTENANCE_AT_MS`, `DRILL_MAINTENANCE_MS` | are the start and the length of some maintenance |
+//! | `DRILL_CHECKPOINT_MS` | is the time from the notice to the cut |
 //! | `DRILL_TIMEOUT_MS` | limits the time for a handshake and for a head |
 //! | `DRILL_ADDRESS` | is listened on, in place of `PORT` |
 //! | `DRILL_CHAIN`, `DRILL_KEY` | are PEM files to serve TLS from |
@@ -39,13 +41,16 @@ use tower::layer::layer_fn;
 use tower_drain::http::{DrainLayer, grpc_health};
 use tower_drain::net::Listener;
 use tower_drain::shutdown::Check;
-use tower_drain::{BoxError, Report, Shutdown};
+use tower_drain::{BoxError, Budget, Drain, Report, Server, Shutdown};
 use traced::Traced;
 
 #[tokio::main]
 async fn main() -> Result<Report, BoxError> {
     tracing_subscriber::fmt().with_env_filter(setting("RUST_LOG", "info".to_owned())).init();
-    let shutdown = Shutdown::from_env()?;
+    let shutdown = Shutdown::from_env_or(match setting("DRILL_CHECKPOINT_MS", 0) {
+        0 => Budget::new(),
+        ms => Budget::new().checkpoint(Duration::from_millis(ms)),
+    })?;
     #[cfg(unix)]
     let shutdown = match setting("DRILL_RESTART_MS", 0) {
         0 => shutdown.with_restart()?,
@@ -64,6 +69,9 @@ async fn main() -> Result<Report, BoxError> {
         let check = Check::new(move || std::future::ready(std::fs::metadata(&file).map(drop)));
         shutdown.check("file", check.period(Duration::from_millis(20)));
     }
+    if let length @ 1.. = setting("DRILL_MAINTENANCE_MS", 0) {
+        shutdown.background("maintenance", maintain(shutdown.drain(), length));
+    }
     shutdown.close("database", close_database());
     shutdown.close("telemetry", async { println!("telemetry flushed") });
     Ok(shutdown.run().await)
@@ -73,16 +81,14 @@ async fn serve(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
     let (drain, address) = (shutdown.drain(), ("127.0.0.1", setting("PORT", 8080)));
     if kind == "serve-grpc" {
         let routes = Routes::new(grpc_health(&drain, &[Pacer::NAME])).add_service(Traced(Pacer));
-        shutdown.serve("grpc", address, routes).await?;
+        with_max_age(shutdown.serve("grpc", address, routes)).await?;
         return Ok(());
     }
     let app = with_middleware(with_probes(routes(&drain).route("/late/slow", slow())));
     let address = setting("DRILL_ADDRESS", format!("{}:{}", address.0, address.1));
     let mut server =
         shutdown.serve("http", address, app).connect_info().layer(|layer| layer.exempt(is_exempt));
-    if let age @ 1.. = setting("DRILL_MAX_AGE_MS", 0) {
-        server = server.max_connection_age(Duration::from_millis(age));
-    }
+    server = with_max_age(server);
     if let ms @ 1.. = setting("DRILL_TIMEOUT_MS", 0) {
         let timeout = Duration::from_millis(ms);
         server = server.head_timeout(timeout).handshake_timeout(timeout);
@@ -97,6 +103,13 @@ async fn serve(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
     }
     if kind == "serve-tls" { server.tls_config(self_signed()?) } else { server }.await?;
     Ok(())
+}
+
+fn with_max_age<S, R, E>(server: Server<S, R, E>) -> Server<S, R, E> {
+    match setting("DRILL_MAX_AGE_MS", 0) {
+        0 => server,
+        ms => server.max_connection_age(Duration::from_millis(ms)),
+    }
 }
 
 async fn serve_by_hand(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
@@ -138,7 +151,15 @@ async fn add_admin(shutdown: &Shutdown) -> Result<(), BoxError> {
     Ok(())
 }
 
-fn routes(drain: &tower_drain::Drain) -> Router {
+async fn maintain(drain: Drain, length: u64) {
+    sleep(Duration::from_millis(setting("DRILL_MAINTENANCE_AT_MS", 0))).await;
+    let maintenance = drain.maintenance("a drill");
+    sleep(Duration::from_millis(length)).await;
+    drop(maintenance);
+    std::future::pending().await
+}
+
+fn routes(drain: &Drain) -> Router {
     routes::routes(drain).layer(layer_fn(Traced))
 }
 

@@ -66,7 +66,7 @@ async fn answer(State(app): State<Arc<App>>, Path(nth): Path<usize>, mut body: B
     match ask.wait {
         Wait::Nothing => {}
         Wait::Time(ms) => rest(ms).await,
-        Wait::Everyone => drop(app.everyone.wait().await),
+        Wait::Everyone => _ = app.everyone.wait().await,
         Wait::Deadline => std::future::pending().await,
     }
     drop(kept);

@@ -57,7 +57,9 @@ async fn round(script: &Arc<Script>) -> Vec<Finding> {
         (Outcome::Whole(stock), Outcome::Whole(ours)) if stock == ours => Finding::Alike,
         (Outcome::Broken(_) | Outcome::SentAway, _) => Finding::NotOwed,
         (_, Outcome::SentAway) if script.max_age.is_some() => Finding::NotOwed,
-        (_, Outcome::Broken(_)) if ours.was_too_slow_for(nth) => Finding::NotOwed,
+        (_, Outcome::Broken(_) | Outcome::SentAway) if ours.was_too_slow_for(nth) => {
+            Finding::NotOwed
+        }
         (_, Outcome::Broken(how)) => Finding::Worse(format!("request {nth} failed: {how}")),
         (stock, ours) => Finding::Worse(format!("request {nth}: stock {stock:?}, ours {ours:?}")),
     };

@@ -283,6 +283,9 @@ impl fmt::Display for Script {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { protocol, is_tls, is_threaded, max_age, asks, .. } = self;
         write!(f, "{protocol:?}, TLS {is_tls}, threaded {is_threaded}, age {max_age:?}")?;
-        asks.iter().take(8).enumerate().try_for_each(|(nth, ask)| write!(f, "\n  {nth}: {ask:?}"))
+        if asks.len() > 8 {
+            return write!(f, ", {} requests such as {:?}", asks.len(), asks[0]);
+        }
+        asks.iter().enumerate().try_for_each(|(nth, ask)| write!(f, "\n  {nth}: {ask:?}"))
     }
 }

@@ -1,4 +1,4 @@
-//! HTTP/1 clients and WebSockets, by hand, so that nothing retries.
+//! HTTP/1 clients, by hand, so that nothing retries.
 
 use std::io;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use crate::common::client::read_head;
 use crate::link::Link;
 use crate::plan::{Ask, Client, Role};
 use crate::stop::{Exchange, Outcome, Scene};
+use crate::websocket;
 
 const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
     Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n";
@@ -48,11 +49,12 @@ async fn request(
     pause: Option<usize>,
 ) -> bool {
     let mut exchange = Exchange { pause, ..scene.begin(client, ask) };
-    let (outcome, is_reusable) = match send(scene, client, link, &mut exchange).await {
-        Ok(true) => receive(client, link, ask).await.unwrap_or((Outcome::Lost, false)),
-        Ok(false) => (Outcome::NotSent, false),
-        Err(_) => (Outcome::Lost, false),
+    let outcome = match send(scene, client, link, &mut exchange).await {
+        Ok(true) => receive(scene, client, link, &mut exchange).await.unwrap_or(Outcome::Lost),
+        Ok(false) => Outcome::NotSent,
+        Err(_) => Outcome::Lost,
     };
+    let is_reusable = outcome == Outcome::Whole && !exchange.was_last;
     scene.end(exchange, outcome);
     is_reusable
 }
@@ -70,8 +72,9 @@ async fn send(
         if client.role == Role::WebSocket { UPGRADE } else { "" },
     );
     let head = format!(
-        "{method} {} HTTP/1.1\r\nHost: test\r\nx-id: {id}\r\n{extra}Content-Length: {}\r\n\r\n",
+        "{method} {} HTTP/1.1\r\nHost: test\r\nx-id: {id}\r\nAccept: {}\r\n{extra}Content-Length: {}\r\n\r\n",
         exchange.ask.path(),
+        exchange.ask.accept(),
         body.len()
     );
     let bytes = [head.as_bytes(), &body].concat();
@@ -84,7 +87,8 @@ async fn send(
         return Ok(false);
     }
     link.io.write_all(first).await?;
-    if !rest.is_empty() {
+    // The rest of that upload follows its response.
+    if !rest.is_empty() && !matches!(exchange.ask, Ask::Ingest(_)) {
         link.io.flush().await?;
         sleep(Duration::from_millis(client.stall / 2)).await;
         // Half a head is no request yet.
@@ -101,24 +105,37 @@ async fn send(
     Ok(true)
 }
 
-async fn receive(client: &Client, link: &mut Link, ask: Ask) -> io::Result<(Outcome, bool)> {
+async fn receive(
+    scene: &Scene,
+    client: &Client,
+    link: &mut Link,
+    exchange: &mut Exchange,
+) -> io::Result<Outcome> {
     let head = read_head(&mut link.io).await?;
     if head.contains("drain-refused") {
-        return Ok((Outcome::Refused, false));
+        return Ok(Outcome::Refused);
+    }
+    exchange.was_last = head.contains("connection: close");
+    if let Ask::Ingest(length) = exchange.ask {
+        sleep(Duration::from_millis(client.stall)).await;
+        // Only the server's log can tell whether this was read.
+        let _ = link.io.write_all(&exchange.ask.body()[..length / 2]).await;
+        let _ = link.io.flush().await;
     }
     match client.role {
-        _ if head.starts_with("http/1.1 101") => return Ok((websocket(link, ask).await?, false)),
-        _ if !head.starts_with("http/1.1 200") => return Ok((Outcome::Lost, false)),
-        Role::StalledSubscriber => return Ok((Outcome::Left, false)),
+        _ if head.starts_with("http/1.1 101") => {
+            return websocket::play(scene, link, exchange).await;
+        }
+        _ if !head.starts_with("http/1.1 20") => return Ok(Outcome::Lost),
+        Role::StalledSubscriber => return Ok(Outcome::Left),
         Role::VanishedSubscriber | Role::VanishingReader => {
             link.vanish();
-            return Ok((Outcome::Left, false));
+            return Ok(Outcome::Left);
         }
         Role::SlowReader => sleep(Duration::from_millis(client.stall)).await,
         _ => {}
     }
-    let is_whole = ask.is_answered_by(&read_body(link, &head).await?);
-    Ok((if is_whole { Outcome::Whole } else { Outcome::Lost }, !head.contains("connection: close")))
+    Ok(Outcome::of(exchange.ask, &read_body(link, &head).await?))
 }
 
 async fn read_body(link: &mut Link, head: &str) -> io::Result<Vec<u8>> {
@@ -140,14 +157,4 @@ async fn read_body(link: &mut Link, head: &str) -> io::Result<Vec<u8>> {
             return Ok(body);
         }
     }
-}
-
-/// A job has to be echoed, and any other socket has to be told that the server is going away.
-async fn websocket(link: &mut Link, ask: Ask) -> io::Result<Outcome> {
-    if ask == Ask::SocketJob {
-        link.io.write_all(b"\x81\x81\0\0\0\0x").await?;
-        link.io.flush().await?;
-    }
-    let expected = if ask == Ask::SocketJob { 0x81 } else { 0x88 };
-    Ok(if link.io.read_u8().await? == expected { Outcome::Whole } else { Outcome::Lost })
 }

@@ -61,14 +61,18 @@ async fn request(
     } else {
         (http::Request::get(format!("http://test{}", ask.path())), ask.body())
     };
-    head = head.header("x-id", id).method(if body.is_empty() { "GET" } else { "POST" });
+    head = head.header("x-id", id).header("accept", ask.accept());
+    head = head.method(if body.is_empty() { "GET" } else { "POST" });
     let sent = sender
         .ready()
         .await
         .and_then(|mut sender| sender.send_request(head.body(()).unwrap(), body.is_empty()));
     let Ok((response, mut upload)) = sent else { return Ok(Outcome::NotSent) };
+    let mut body = Bytes::from(body);
+    // Half of that upload follows its response.
+    let rest = matches!(ask, Ask::Ingest(_)).then(|| body.split_off(body.len() / 2));
     if !body.is_empty() {
-        let _ = upload.send_data(body.into(), true);
+        let _ = upload.send_data(body, rest.is_none());
     }
     let (head, mut stream) = response.await?.into_parts();
     if head.headers.contains_key("drain-refused") {
@@ -79,14 +83,17 @@ async fn request(
         return Ok(Outcome::Left);
     }
     sleep(Duration::from_millis(client.stall)).await;
+    if let Some(rest) = rest {
+        let _ = upload.send_data(rest, true);
+    }
     let mut body = Vec::new();
     while let Some(chunk) = stream.data().await.transpose()? {
         body.extend(&chunk);
         let _ = stream.flow_control().release_capacity(chunk.len());
     }
-    let is_whole = match stream.trailers().await? {
-        Some(trailers) => trailers["grpc-status"] == "0",
-        None => !scene.is_grpc && head.status == 200 && ask.is_answered_by(&body),
-    };
-    Ok(if is_whole { Outcome::Whole } else { Outcome::Lost })
+    Ok(match stream.trailers().await? {
+        Some(trailers) if trailers["grpc-status"] == "0" => Outcome::Whole,
+        None if !scene.is_grpc && head.status.is_success() => Outcome::of(ask, &body),
+        _ => Outcome::Lost,
+    })
 }

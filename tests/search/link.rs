@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use socket2::{SockFilter, SockRef, Socket};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpSocket;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -51,7 +51,7 @@ impl Link {
         if is_tls {
             io = Box::new(TRUSTING.connect("localhost".try_into().unwrap(), io).await?);
         }
-        Ok(Self { io, socket })
+        Ok(Self { io: Box::new(BufReader::new(io)), socket })
     }
 
     /// Looks for a close, as a pool does before it uses a connection.

@@ -13,23 +13,37 @@ mod judge;
 mod link;
 mod plan;
 mod stop;
+mod websocket;
 
 use std::collections::BTreeMap;
+use std::pin::pin;
+use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::time::sleep;
+
+/// A stop is busiest around its signal, so stops do not begin together.
+const STAGGER: Duration = Duration::from_millis(150);
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
+/// A doubtful stop is played once more.
+async fn try_seed(seed: u64) -> stop::Stop {
+    let stop = stop::run(plan::Plan::new(seed)).await;
+    if judge::is_doubtful(&stop) { stop::run(stop.plan).await } else { stop }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn every_request_that_reached_the_server_is_answered_or_reported() {
     common::process::example("drill_server");
-    let (first, stops) = (setting("SEARCH_SEED", 0), setting("SEARCH_STOPS", 24));
-    let tries = stream::iter(first..first + stops)
-        .map(|seed| tokio::spawn(stop::run(plan::Plan::new(seed))));
-    let mut stops = tries.buffer_unordered(setting("SEARCH_AT_ONCE", 8) as usize);
-    let (mut totals, mut failed) = (BTreeMap::<String, usize>::new(), Vec::new());
+    let (first, count) = (setting("SEARCH_SEED", 0), setting("SEARCH_STOPS", 24));
+    let seeds = stream::iter(first..first + count).then(|seed| sleep(STAGGER).map(move |()| seed));
+    let tries = seeds.map(|seed| tokio::spawn(try_seed(seed)));
+    let mut stops = pin!(tries.buffer_unordered(setting("SEARCH_AT_ONCE", 24) as usize));
+    let mut totals = BTreeMap::<String, usize>::new();
+    let (mut failed, mut doubtful) = (Vec::new(), Vec::new());
     while let Some(stop) = stops.next().await {
         let stop = stop.unwrap();
         let outcomes = stop.exchanges.iter().map(|exchange| format!("{:?}", exchange.outcome));
@@ -37,21 +51,25 @@ async fn every_request_that_reached_the_server_is_answered_or_reported() {
             *totals.entry(name).or_default() += 1;
         }
         let faults = judge::faults(&stop);
-        if !faults.is_empty() {
+        if judge::is_doubtful(&stop) {
+            println!(
+                "seed {} proves nothing: its clients ran {} ms late",
+                stop.plan.seed, stop.lag
+            );
+            doubtful.push(stop.plan.seed);
+        } else if !faults.is_empty() {
             println!(
                 "SEARCH_SEED={} SEARCH_STOPS=1 fails:\n  {}\n{:?}",
                 stop.plan.seed,
                 faults.join("\n  "),
                 stop.plan
             );
-            let log = stop
-                .log
-                .lines()
-                .filter(|line| !line.starts_with("began") && !line.starts_with("ended"));
+            let log = stop.log.lines().filter(|line| !judge::is_trace(line));
             println!("{}\n", log.collect::<Vec<_>>().join("\n"));
             failed.push(stop.plan.seed);
         }
     }
     println!("{totals:?}");
     assert!(failed.is_empty() && totals.contains_key("Whole"), "these seeds fail: {failed:?}");
+    assert!(doubtful.len() as u64 <= count / 3, "the machine was too busy to judge {doubtful:?}");
 }

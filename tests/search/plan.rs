@@ -3,6 +3,10 @@
 use fastrand::Rng;
 
 pub const SIGNAL_AT: u64 = 1200;
+/// A grace with room for everything that a plan can ask for.
+pub const AMPLE_GRACE: u64 = 26_000;
+/// It goes with that grace, and gives a busy machine time to end streams after the last call.
+pub const AMPLE_CHECKPOINT: u64 = 6000;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -16,6 +20,15 @@ pub struct Plan {
     pub pauses: Vec<(u64, u64)>,
     /// Kept-alive clients, each of which sends its next request in the middle of a pause.
     pub pool: usize,
+    /// When maintenance begins, and how long it lasts.
+    pub maintenance: (u64, u64),
+    /// Zero is no limit.
+    pub max_age: u64,
+    /// A limit that leaves room for about ten connections.
+    pub descriptors: Option<u64>,
+    /// Whether its clients also open streams and WebSockets that have no mark. The stop then takes
+    /// nearly all of its grace, which would hide a slow one.
+    pub has_unmarked: bool,
     pub clients: Vec<Client>,
 }
 
@@ -56,10 +69,21 @@ pub enum Ask {
     Echo(usize),
     Big,
     Download(u64),
+    /// The same, for a client that says that it accepts an event stream.
+    FiniteEvents(u64),
     Events,
+    UnmarkedEvents,
     Feed,
+    /// A WebSocket that its handler closes.
     Socket,
     SocketJob,
+    MarkedSocket,
+    /// A WebSocket with no mark, whose client makes calls until this time.
+    Chat(u64),
+    /// The handler answers at once, and gives this much work to a plain `tokio::spawn`.
+    Spawn(u64),
+    /// The handler answers at once, and a plain task reads the upload and then stores it.
+    Ingest(usize),
 }
 
 fn pick<T: Copy>(dice: &mut Rng, choices: &[T]) -> T {
@@ -88,9 +112,13 @@ impl Plan {
             threads: pick(dice, &[1, 1, 2, 4]),
             middleware: pick(dice, &["", "", "before:150", "after:5", "spawn"]),
             delay: pick(dice, &[0, 200, 600]),
-            grace: pick(dice, &[3000, 5000, 40_000, 40_000]),
+            grace: pick(dice, &[3000, 5000, AMPLE_GRACE, AMPLE_GRACE]),
             pauses: Vec::new(),
             pool: 0,
+            maintenance: (dice.u64(..SIGNAL_AT), pick(dice, &[0, 0, 0, 0, 100, 800, 60_000])),
+            max_age: pick(dice, &[0, 0, 0, 0, 300, 1000]),
+            descriptors: None,
+            has_unmarked: dice.u8(..3) == 0,
             clients: Vec::new(),
         };
         let closes_at = SIGNAL_AT + plan.delay;
@@ -107,7 +135,13 @@ impl Plan {
             }
             _ => {}
         }
-        plan.clients = (0..dice.usize(1..12)).map(|_| plan.client(dice)).collect();
+        let mut clients = dice.usize(1..12);
+        if plan.pool == 0 && dice.u8(..5) == 0 {
+            // The one call leaves 24 descriptors to the rest of the process, which uses a dozen.
+            plan.descriptors = Some(if plan.is_stock() { 22 } else { 34 });
+            clients += 14;
+        }
+        plan.clients = (0..clients).map(|_| plan.client(dice)).collect();
         plan
     }
 
@@ -116,16 +150,16 @@ impl Plan {
     }
 
     pub fn is_stock(&self) -> bool {
-        matches!(self.kind, "axum" | "tonic")
+        matches!(self.kind, "axum" | "hyper" | "tonic")
     }
 
     fn client(&self, dice: &mut Rng) -> Client {
         let http2 = Role::Http2 { window: pick(dice, &[3, 2000, 65_535, 1 << 22]) };
-        let role = match dice.u8(..if self.is_grpc() { 7 } else { 24 }) {
+        let role = match dice.u8(..if self.is_grpc() { 7 } else { 27 }) {
             0..6 => http2,
             6 => Role::StalledHttp2Subscriber,
             7..13 => Role::Http1,
-            13 | 14 => Role::Uploader,
+            13 | 14 | 22 | 23 => Role::Uploader,
             15 | 16 => Role::HalfHead,
             17 | 18 => Role::SlowReader,
             19 => pick(dice, &[Role::VanishingReader, Role::StalledSubscriber]),
@@ -164,17 +198,27 @@ impl Plan {
 
     fn ask(&self, role: Role, distance: u64, dice: &mut Rng) -> Ask {
         let work = pick(dice, &[0, 0, 20, 400, 2500]);
+        let is_unmarked = self.has_unmarked && !self.is_grpc() && dice.u8(..3) > 0;
         match role {
+            Role::Uploader if dice.bool() => Ask::Ingest(dice.usize(2..100_000)),
             Role::Uploader => Ask::Echo(dice.usize(2..100_000)),
             Role::HalfHead => Ask::Work(work),
             Role::SlowReader | Role::VanishingReader => Ask::Big,
             Role::Subscriber | Role::VanishedSubscriber | Role::StalledHttp2Subscriber => {
-                Ask::Events
+                if is_unmarked {
+                    Ask::UnmarkedEvents
+                } else {
+                    Ask::Events
+                }
             }
+            Role::StalledSubscriber if is_unmarked => Ask::UnmarkedEvents,
             Role::StalledSubscriber => Ask::Feed,
-            Role::WebSocket => pick(dice, &[Ask::Socket, Ask::SocketJob]),
+            Role::WebSocket if is_unmarked => {
+                Ask::Chat(pick(dice, &[0, 0, SIGNAL_AT - 300, SIGNAL_AT + 500, u64::MAX]))
+            }
+            Role::WebSocket => pick(dice, &[Ask::Socket, Ask::SocketJob, Ask::MarkedSocket]),
             // Each window is a round trip, so what is asked for has to fit in a few.
-            Role::Http2 { window } => match dice.u8(..8) {
+            Role::Http2 { window } => match dice.u8(..12) {
                 _ if window < 100 && self.is_grpc() => Ask::Work(work),
                 _ if window < 100 => Ask::Echo(dice.usize(1..10)),
                 0 => Ask::Download(dice.u64(1..20)),
@@ -182,12 +226,18 @@ impl Plan {
                 1 if window > 1 << 20 && distance < 100 => Ask::Big,
                 1..4 => Ask::Echo(dice.usize(1..3 * window as usize).min(60_000)),
                 4 if distance == 0 => Ask::Uncovered(work),
+                5 => Ask::Spawn(work),
+                6 => Ask::Ingest(dice.usize(2..60_000)),
+                7 => Ask::FiniteEvents(dice.u64(1..20)),
+                8 if is_unmarked => Ask::UnmarkedEvents,
                 _ => Ask::Work(work),
             },
-            Role::Http1 => match dice.u8(..8) {
+            Role::Http1 => match dice.u8(..10) {
                 0 => Ask::Download(dice.u64(1..20)),
                 1 => Ask::Block(dice.u64(..700)),
                 2 if distance == 0 => Ask::Uncovered(work),
+                3 | 4 => Ask::Spawn(work),
+                5 => Ask::FiniteEvents(dice.u64(1..20)),
                 _ => Ask::Work(work),
             },
         }
@@ -202,7 +252,14 @@ impl Ask {
             Self::Block(ms) => format!("/block?ms={ms}"),
             Self::Echo(_) => "/echo".to_owned(),
             Self::Big => "/big?mb=1".to_owned(),
-            Self::Download(chunks) => format!("/download?chunks={chunks}&ms=100"),
+            Self::Download(chunks) | Self::FiniteEvents(chunks) => {
+                format!("/download?chunks={chunks}&ms=100")
+            }
+            Self::UnmarkedEvents => "/plain/events?ms=100".to_owned(),
+            Self::MarkedSocket => "/marked/ws".to_owned(),
+            Self::Chat(_) => "/plain/ws".to_owned(),
+            Self::Spawn(ms) => format!("/plain/spawn?ms={ms}"),
+            Self::Ingest(_) => "/plain/ingest?ms=200".to_owned(),
             Self::Events => "/events".to_owned(),
             Self::Feed => "/feed".to_owned(),
             Self::Socket => "/ws".to_owned(),
@@ -210,18 +267,30 @@ impl Ask {
         }
     }
 
+    pub fn accept(self) -> &'static str {
+        match self {
+            Self::FiniteEvents(_) | Self::UnmarkedEvents => "text/event-stream",
+            _ => "*/*",
+        }
+    }
+
+    /// Whether it goes on until the server ends it, and the server has not been told that it may.
+    pub fn is_unmarked(self) -> bool {
+        matches!(self, Self::UnmarkedEvents | Self::Chat(_))
+    }
+
     pub fn body(self) -> Vec<u8> {
-        vec![b'e'; if let Self::Echo(length) = self { length } else { 0 }]
+        vec![b'e'; if let Self::Echo(length) | Self::Ingest(length) = self { length } else { 0 }]
     }
 
     pub fn is_answered_by(self, body: &[u8]) -> bool {
         match self {
             Self::Echo(length) => body.len() == length,
             Self::Big => body.len() == 1 << 20,
-            Self::Download(chunks) => {
+            Self::Download(chunks) | Self::FiniteEvents(chunks) => {
                 body.windows(2).filter(|pair| pair == b"\n\n").count() as u64 == chunks
             }
-            Self::Events => body.is_empty() || body.ends_with(b"\n\n"),
+            Self::Events | Self::UnmarkedEvents => body.is_empty() || body.ends_with(b"\n\n"),
             _ => true,
         }
     }

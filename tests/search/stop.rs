@@ -8,11 +8,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rustix::process::{Signal, kill_process};
 use tokio::sync::watch;
+use tokio::task::{block_in_place, unconstrained};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::common::process::Process;
+use crate::common::process::{Process, command, example};
 use crate::link::Link;
-use crate::plan::{Ask, Client, Plan, Role, SIGNAL_AT};
+use crate::plan::{AMPLE_CHECKPOINT, AMPLE_GRACE, Ask, Client, Plan, Role, SIGNAL_AT};
 use crate::{http1, http2};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,12 +25,22 @@ pub enum Outcome {
     NotSent,
     /// The client stopped reading, or is gone.
     Left,
+    /// The response ended properly, but a part of it was missing.
+    Shortened,
     Lost,
+}
+
+impl Outcome {
+    /// The outcome of a response that has ended properly.
+    pub fn of(ask: Ask, body: &[u8]) -> Self {
+        if ask.is_answered_by(body) { Self::Whole } else { Self::Shortened }
+    }
 }
 
 #[derive(Debug)]
 pub struct Exchange {
     pub id: usize,
+    pub role: Role,
     pub ask: Ask,
     pub outcome: Outcome,
     /// When the last of the request was due at the server, and when the exchange ended.
@@ -37,6 +48,10 @@ pub struct Exchange {
     pub ended_at: u64,
     /// The pause in which it was sent.
     pub pause: Option<usize>,
+    /// Its HTTP/1 response said `Connection: close`.
+    pub was_last: bool,
+    /// By when the server had read the last message that was sent over its WebSocket.
+    pub spoke_at: u64,
 }
 
 pub struct Stop {
@@ -45,6 +60,8 @@ pub struct Stop {
     pub log: String,
     pub exit: Option<i32>,
     pub exited_at: u64,
+    /// The longest time for which a busy machine kept the clients from running.
+    pub lag: u64,
 }
 
 /// What the clients of one stop share.
@@ -73,14 +90,33 @@ impl Scene {
         let _ = self.has_exited.subscribe().wait_for(|&has_exited| has_exited).await;
     }
 
+    async fn measure_lag(&self) -> u64 {
+        let mut lag = 0;
+        while !*self.has_exited.borrow() {
+            let due = self.now() + 20;
+            self.at(due).await;
+            lag = lag.max(self.now() - due);
+        }
+        lag
+    }
+
     pub async fn connect(&self, client: &Client) -> Option<Link> {
         self.at(client.connects_at).await;
         Link::connect(self.address, client.distance, self.is_tls).await.ok()
     }
 
     pub fn begin(&self, client: &Client, ask: Ask) -> Exchange {
-        let (id, arrived_at) = (self.ids.fetch_add(1, Relaxed), self.now() + client.distance);
-        Exchange { id, ask, outcome: Outcome::Lost, arrived_at, ended_at: 0, pause: None }
+        Exchange {
+            id: self.ids.fetch_add(1, Relaxed),
+            role: client.role,
+            ask,
+            outcome: Outcome::Lost,
+            arrived_at: self.now() + client.distance,
+            ended_at: 0,
+            pause: None,
+            was_last: false,
+            spoke_at: 0,
+        }
     }
 
     pub fn end(&self, exchange: Exchange, outcome: Outcome) {
@@ -88,25 +124,33 @@ impl Scene {
     }
 }
 
-pub async fn run(plan: Plan) -> Stop {
+fn start(plan: &Plan) -> Process {
     // The port lies below the ephemeral range, and a late client must not find another server on it.
     let ports = (0..).map(|nth| 21_000 + (plan.seed + nth * 3001) % 9000);
     let port = ports
         .map(|port| port as u16)
         .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
         .unwrap();
+    let checkpoint = if plan.grace == AMPLE_GRACE { AMPLE_CHECKPOINT } else { 0 };
     let settings = [
+        ("DRILL_CHECKPOINT_MS", checkpoint.to_string()),
+        ("DRILL_MAINTENANCE_AT_MS", plan.maintenance.0.to_string()),
+        ("DRILL_MAINTENANCE_MS", plan.maintenance.1.to_string()),
+        ("DRILL_MAX_AGE_MS", plan.max_age.to_string()),
         ("PORT", port.to_string()),
         ("TOKIO_WORKER_THREADS", plan.threads.to_string()),
         ("DRILL_MIDDLEWARE", plan.middleware.to_owned()),
         ("DRAIN_DELAY", format!("{}ms", plan.delay)),
         ("DRAIN_GRACE", format!("{}ms", plan.grace)),
     ];
-    let mut server = Process::example(
-        "drill_server",
-        &[plan.kind],
-        &settings.each_ref().map(|(name, value)| (*name, &**value)),
-    );
+    let limit = plan.descriptors.map(|limit| format!("ulimit -n {limit} && ")).unwrap_or_default();
+    let script = format!("{limit}exec \"$0\" {}", plan.kind);
+    Process::spawn(command("sh").args(["-c", &script]).arg(example("drill_server")).envs(settings))
+}
+
+pub async fn run(plan: Plan) -> Stop {
+    // On a busy machine a spawn blocks for long enough to make the clients of other stops late.
+    let mut server = block_in_place(|| start(&plan));
     let address = server.address().await;
     // A signal that comes before `run` would find a service that was never ready.
     server.printed("shutdown budget").await;
@@ -149,12 +193,15 @@ pub async fn run(plan: Plan) -> Stop {
         scene.has_exited.send_replace(true);
         (exit, scene.now())
     };
-    let ((exit, exited_at), ..) = tokio::join!(deploy, clients, pool);
+    // The clients share a task, and its budget would let the first of them starve the last.
+    let all = unconstrained(async { tokio::join!(deploy, scene.measure_lag(), clients, pool) });
+    let ((exit, exited_at), lag, ..) = all.await;
     Stop {
         exchanges: scene.exchanges.into_inner().unwrap(),
         log: server.output(),
         exit,
         exited_at,
+        lag,
         plan,
     }
 }
