@@ -103,7 +103,10 @@ async fn out_of_descriptors_it_recovers_and_it_still_stops() {
         };
 
         let mut first = crowd().await;
-        server.printed("cannot accept connections").await;
+        // The crate's own server stops accepting before it runs out.
+        if flavour != "serve" {
+            server.printed("cannot accept connections").await;
+        }
         let mut last = first.pop().unwrap().unwrap();
         drop(first);
         send(&mut last, "/").await;

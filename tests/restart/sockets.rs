@@ -45,7 +45,8 @@ async fn all_of_a_units_sockets_are_served_and_passed_on() {
         let ((first, address), (second, other_address)) = (bind(), bind());
         // A unit may have one for HTTP/3, say, which is the program's own business.
         let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let mut service = Service::activate(&[&first, &udp, &second], &[("LISTEN_FDNAMES", names)]);
+        let settings = [("LISTEN_FDNAMES", names), ("NOTIFY_SOCKET", "/nowhere")];
+        let mut service = Service::activate(&[&first, &udp, &second], &settings);
         assert_eq!(soon(serving(address)).await, service.first.id());
         assert_eq!(soon(serving(other_address)).await, service.first.id());
         let new = service.restart(service.first.id(), address).await;
