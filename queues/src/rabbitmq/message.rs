@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tower_drain::BoxError;
 use tower_drain::worker::LeaseLost;
 
-use super::properties::{DELIVERY_COUNT, Properties};
+use super::properties::Properties;
 use super::session::{Session, lost, round_trip};
 use super::setup::Place;
 use crate::broker::{Delivery, Record, Reply};
@@ -49,14 +49,12 @@ impl Received {
         let properties = Properties(delivery.properties);
         let payload = Bytes::from(delivery.data);
         // A classic queue says only that it has delivered a message before, and not how often.
-        let deaths = if delivery.redelivered { properties.count(DELIVERY_COUNT) } else { None };
+        let deaths = if delivery.redelivered { properties.earlier_deliveries() } else { Some(0) };
         let (tag, since) = (delivery.delivery_tag, Instant::now());
         Self(Arc::new(Job {
             session: session.clone(),
-            record: properties
-                .record()
-                .after_deaths(deaths.unwrap_or(0).max(delivery.redelivered.into())),
-            needs_copy: delivery.redelivered && deaths != Some(1),
+            record: properties.record().after_deaths(deaths.unwrap_or(1)),
+            needs_copy: deaths.is_none_or(|deaths| deaths > 1),
             properties,
             first_tag: tag,
             received_at: since,

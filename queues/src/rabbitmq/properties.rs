@@ -7,7 +7,7 @@ use super::setup::Place;
 use crate::broker::{ATTEMPTS, ERROR, ID, PREFIX, Record, STRIKES, millis};
 
 /// A quorum queue sets this to the number of earlier deliveries.
-pub(super) const DELIVERY_COUNT: &str = "x-delivery-count";
+const DELIVERY_COUNT: &str = "x-delivery-count";
 /// Headers that start so are not the producer's. On a copy they would count its attempts twice, or
 /// have it dropped as a dead-letter cycle.
 const NOT_THE_PRODUCERS: [&str; 6] =
@@ -24,8 +24,17 @@ impl Properties {
         self.0.headers().as_ref()?.inner().get(name)
     }
 
-    pub(super) fn count(&self, name: &str) -> Option<u32> {
+    fn count(&self, name: &str) -> Option<u32> {
         text(self.header(name)?)?.parse().ok()
+    }
+
+    /// How often a message that is marked as redelivered was delivered before, if its queue counts.
+    pub(super) fn earlier_deliveries(&self) -> Option<u32> {
+        // From version 4 the count follows a message out of a `Held` queue, whose copy has that death
+        // in its record already.
+        let reason = self.header("x-first-death-reason").and_then(text);
+        let was_held = reason.is_some_and(|reason| reason == "delivery_limit");
+        Some(self.count(DELIVERY_COUNT)?.max(1) - u32::from(was_held))
     }
 
     pub(super) fn record(&self) -> Record {

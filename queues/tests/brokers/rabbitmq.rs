@@ -8,8 +8,8 @@ use lapin::types::{AMQPValue, FieldTable};
 use tower_drain::worker::{LeaseLost, Source};
 use tower_drain_queues::Settings;
 
-use crate::support::fixture::{Client, Fixture};
-use crate::support::server::{Kind, Server};
+use crate::support::fixture::{Client, Fixture, connect};
+use crate::support::server::{Kind, PASSWORD, Server, free_port};
 use crate::support::until;
 use crate::support::worker::WorkerProcess;
 use crate::{jobs, next, refusal, refusal_of_a_wrong_password};
@@ -70,6 +70,13 @@ async fn each_refusal_names_its_cause() {
 
 /// A broker with several threads can take minutes to start on a busy machine.
 const ONE_THREAD: &str = "+S 1";
+
+#[tokio::test]
+async fn a_refused_connection_leaves_no_task_behind() {
+    let url = Kind::RabbitMq.url(free_port(), PASSWORD);
+    connect(Kind::RabbitMq, &url, Settings::new("jobs", "dead")).await.unwrap_err();
+    until(async || tokio::runtime::Handle::current().metrics().num_alive_tasks() == 0).await;
+}
 
 /// Makes the fixture's queue again, with one more argument.
 async fn remake(fixture: &Fixture, name: &str, value: i32) {

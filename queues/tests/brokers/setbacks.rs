@@ -76,9 +76,10 @@ async fn kills_bury_no_job_that_was_not_running_alone(fixture: Fixture) {
 }
 
 async fn one_kill_makes_no_job_run_alone(fixture: Fixture) {
-    fixture.push(jobs(8, 1, 50_000)).await;
+    fixture.push(jobs(8, 9999, 1000)).await;
     let killed = WorkerProcess::start(&fixture, None, &[]).await;
-    killed.prints("start ", 8).await;
+    // By then each job has been renewed, and on RabbitMQ has moved to another queue.
+    killed.prints("step ", 8 * 5).await;
     killed.signal(Signal::KILL);
     let heir = WorkerProcess::start(&fixture, None, &[]).await;
     heir.prints("start ", 8).await;
