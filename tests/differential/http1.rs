@@ -88,7 +88,7 @@ impl Client<'_> {
 
         // What has no pause in it goes in one write, unless that might have to wait for room.
         let early = if ask.head_pause == 0 { 0 } else { head.len() / 2 };
-        let with_head = head.len() + first.min(16 * 1024);
+        let with_head = head.len() + if ask.upload.delay == 0 { first.min(16 * 1024) } else { 0 };
         let sent = async {
             write(io, &bytes[..early]).await?;
             rest(ask.head_pause).await;
@@ -97,13 +97,18 @@ impl Client<'_> {
         let sent = sent.await;
         self.record.end_head(nth, began_at);
         sent?;
+        rest(ask.upload.delay).await;
         write(io, &bytes[with_head..head.len() + first]).await?;
         if awaits_server {
             self.wait_for(|now| now.heard > nth).await;
         }
         rest(ask.upload.pause).await;
         write(io, &body[first..]).await?;
-        write(io, if ask.has_stray_line_end { b"\r\n" } else { b"" }).await
+        if let Some(pause) = ask.stray_line_end {
+            rest(pause).await;
+            write(io, b"\r\n").await?;
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@ use crate::outcome::{Outcome, Record};
 use crate::script::{Protocol, Script};
 use crate::{http1, http2, servers};
 
-/// Turns a hang into an outcome. The longest script takes a third of this.
+/// Turns a hang into an outcome. The longest script takes under half of this.
 const PATIENCE: Duration = Duration::from_secs(45);
 /// In a script with a race, a difference counts only if it shows this many times running. If both
 /// servers have the same odds, it does so by chance less than once in a million.

@@ -41,7 +41,7 @@ fn try_seed(seed: u64) -> (Arc<Script>, Verdict) {
 
 #[tokio::test]
 async fn whatever_a_stock_server_answers_whole_is_answered_alike() {
-    let (first, seeds) = (setting("DIFFERENTIAL_SEED", 0), setting("DIFFERENTIAL_SEEDS", 128));
+    let (first, seeds) = (setting("DIFFERENTIAL_SEED", 0), setting("DIFFERENTIAL_SEEDS", 200));
     let tries =
         stream::iter(first..first + seeds).map(|seed| spawn_blocking(move || try_seed(seed)));
     let mut tries = tries.buffer_unordered(setting("DIFFERENTIAL_AT_ONCE", 32) as usize);

@@ -59,8 +59,8 @@ pub struct Ask {
     pub padding: usize,
     /// A pause in the middle of an HTTP/1 head.
     pub head_pause: u64,
-    /// A line end follows the HTTP/1 request.
-    pub has_stray_line_end: bool,
+    /// A line end follows the HTTP/1 request, after this long.
+    pub stray_line_end: Option<u64>,
     pub deadline: Option<&'static str>,
     pub upload: Upload,
     pub reading: Reading,
@@ -76,6 +76,8 @@ pub struct Upload {
     pub is_chunked: bool,
     pub has_trailers: bool,
     pub expects_continue: bool,
+    /// A pause between an HTTP/1 head and the first of the upload.
+    pub delay: u64,
     /// The client pauses after this many bytes.
     pub first: usize,
     pub pause: u64,
@@ -163,11 +165,13 @@ fn http1(dice: &mut Rng) -> (Protocol, Vec<Ask>) {
     asks[0].idle = asks[0].idle.min(40);
     let last = asks.last_mut().unwrap();
     match ending {
-        Ending::KeepAlive | Ending::HalfClose(_) => {}
+        // Only a later request shows whether the connection was left fit for use.
+        Ending::KeepAlive => asks.push(Ask { idle: LONG, ..Ask::default() }),
+        Ending::HalfClose(_) => {}
         // Input that the server never reads makes its close a reset.
-        Ending::Close => last.has_stray_line_end = false,
+        Ending::Close => last.stray_line_end = None,
         Ending::Http10 => {
-            last.has_stray_line_end = false;
+            last.stray_line_end = None;
             last.upload.is_chunked = false;
             last.upload.expects_continue = false;
         }
@@ -218,10 +222,10 @@ impl Ask {
             dice.usize(2..=most.min(largest))
         };
         let mut ask = Self {
-            idle: pick(dice, &[0, 0, 40, LONG]),
+            idle: pick(dice, &[0, 0, 40, LONG, LONG]),
             padding: pick(dice, &[0, 0, 0, 0, 0, 9000, 60_000]).min(largest),
             head_pause: pick(dice, &[0, 0, 0, 60]),
-            has_stray_line_end: dice.u8(..6) == 0,
+            stray_line_end: (dice.u8(..5) == 0).then(|| pick(dice, &[0, 100, 100])),
             wait: if dice.bool() { Wait::Nothing } else { Wait::Time(pause(dice)) },
             reply: Reply {
                 length: if dice.u8(..8) == 0 { 0 } else { length(dice) },
@@ -241,8 +245,9 @@ impl Ask {
             is_chunked: dice.u8(..3) == 0,
             has_trailers: dice.u8(..4) == 0,
             expects_continue: dice.u8(..5) == 0,
-            first: pick(dice, &[0, length / 2, length]),
-            pause: pause(dice),
+            delay: pick(dice, &[0, 40]),
+            first: pick(dice, &[0, length / 2, length / 2, length]),
+            pause: pick(dice, &[0, 0, 40, LONG, LONG]),
         };
         ask.reading = match dice.u8(..12) {
             0..3 => Reading::First,
