@@ -57,7 +57,7 @@ async fn start(shutdown: &Shutdown) -> Result<(), BoxError> {
     let order = async move |drain: Drain, Path(order): Path<u64>| {
         let taken = call_slow(pricing, 20).await.is_ok() && orders.send(order).await.is_ok();
         let hurry = drain.cancellation_token(tower_drain::Phase::Cancelling);
-        receipts.spawn(hurry.run_until_cancelled_owned(slowly("receipt sent")));
+        receipts.spawn(async move { hurry.run_until_cancelled(slowly("receipt sent")).await });
         if taken { StatusCode::ACCEPTED } else { StatusCode::BAD_GATEWAY }
     };
     let app = Router::new().route("/orders/{id}", post(order));

@@ -1,7 +1,7 @@
 //! Counts the requests of any service, and lets them in even while draining.
 //!
 //! Use it behind the one rejecting gate of a path: on a client or an inner service that
-//! admitted work still has to reach. It fails with [`Draining`](crate::Draining) only once the
+//! admitted work still has to reach. It fails with [`Draining`] only once the
 //! drain is drained, when the resources behind it may be closed.
 //!
 //! ```

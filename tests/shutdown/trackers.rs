@@ -39,7 +39,7 @@ async fn a_task_that_a_late_request_spawns_is_awaited_only_if_the_stop_has_the_t
         let notice = drain.cancellation_token(Phase::Cancelling);
         tokio::spawn(async move {
             sleep(seconds(3.0)).await;
-            tracker.spawn(notice.run_until_cancelled_owned(email));
+            tracker.spawn(async move { notice.run_until_cancelled(email).await });
             drop(request);
         });
         assert!(stop(shutdown.close("pool", events.hook("closed", 0.0))).await.is_clean());
