@@ -134,7 +134,7 @@ async fn an_ack_that_hangs_keeps_its_lease_and_frees_its_slot_in_the_end() {
     let queue = Queue::of([0; 200]);
     queue.state().settle_takes = SECOND * 999;
     queue.state().renew_every = Some(SECOND * 25);
-    run(&queue, 1, true, 99.0).await;
+    assert!(!run(&queue, 1, true, 99.0).await.is_clean());
     assert_eq!(
         [&queue.calls("renew")[1], &queue.calls("fetch")[1]],
         ["renew 0 at 50", "fetch 1 at 60"]

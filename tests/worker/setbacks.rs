@@ -23,7 +23,7 @@ async fn bad_jobs_barely_delay_a_healthy_one_and_retries_do_not_at_all() {
         let handler = move |job: Job<Task>| {
             ready(if job.0 < bad as u32 { Err("bad".into()) } else { Ok(Progress::done()) })
         };
-        source.run_with(8, handler, stop_at).await;
+        assert!(source.run_with(8, handler, stop_at).await.is_clean());
         assert_eq!(source.queue.calls("settled: ack").len(), 1);
     }
 }
@@ -32,7 +32,7 @@ async fn bad_jobs_barely_delay_a_healthy_one_and_retries_do_not_at_all() {
 async fn a_failed_job_that_the_queue_is_slow_to_take_keeps_no_other_waiting() {
     let source = LeasedQueue::of([0, 0]);
     source.queue.state().settle_takes = SECOND * 5;
-    source.run_with(1, |job| fail_with(job, "bad"), 9.0).await;
+    assert!(source.run_with(1, |job| fail_with(job, "bad"), 9.0).await.is_clean());
     assert_eq!(settled(&source.queue)[..2], ["fail 0 (bad) at 5", "fail 1 (bad) at 5"]);
 }
 
@@ -48,7 +48,7 @@ async fn any_error_after_the_signal_hands_the_job_back_with_its_progress() {
 #[tokio::test(start_paused = true)]
 async fn an_error_just_ahead_of_the_signal_buries_no_job() {
     let source = LeasedQueue::of([2]);
-    source.run_with(1, |job| fail_with(job, Bury::new("killed")), 2.1).await;
+    assert!(source.run_with(1, |job| fail_with(job, Bury::new("killed")), 2.1).await.is_clean());
     assert!(settled(&source.queue)[0].starts_with("back (0, 0)"));
 }
 
@@ -119,7 +119,7 @@ async fn suspects_behind_a_long_job_stall_the_worker_only_once() {
         sleep(SECOND).await;
         queue.state().ready.extend([(2, 1), (3, 1)]);
     });
-    source.run(2, true, 20.0).await;
+    assert_eq!(source.run(2, true, 20.0).await.handed_back(), 1);
     let expected = ["postpone (1, 1) by 10s at 10", "postpone (2, 1) by 10s at 10", "ack 3 at 11"];
     assert_eq!(settled(&source.queue)[..3], expected);
 }
@@ -127,7 +127,7 @@ async fn suspects_behind_a_long_job_stall_the_worker_only_once() {
 #[tokio::test(start_paused = true)]
 async fn a_suspect_does_not_run_if_the_queue_cannot_store_that_it_is_alone() {
     let source = LeasedQueue { isolate: Answer::Error, ..with_suspects([0, 1]) };
-    source.run(2, true, 5.0).await;
+    assert!(source.run(2, true, 5.0).await.is_clean());
     assert_eq!(settled(&source.queue)[1..3], ["isolate 1 at 0", "postpone (1, 1) by 10s at 0"]);
 }
 
@@ -165,7 +165,7 @@ async fn readiness_can_follow_whether_the_queue_answers() {
 #[tokio::test(start_paused = true)]
 async fn a_job_that_runs_for_very_long_is_logged_ever_more_rarely() {
     let log = crate::common::Log::capture();
-    crate::queue::run(&Queue::of([3000]), 1, true, 3001.0).await;
+    assert!(crate::queue::run(&Queue::of([3000]), 1, true, 3001.0).await.is_clean());
     let lines = log.lines("has been running");
     assert!(lines.len() == 3 && lines[2].contains("40 minutes"), "{lines:?}");
 }
