@@ -51,25 +51,19 @@ async fn every_request_that_reached_the_server_is_answered_or_reported() {
             *totals.entry(name).or_default() += 1;
         }
         let faults = judge::faults(&stop);
-        if judge::is_doubtful(&stop) {
-            println!(
-                "seed {} proves nothing: its clients ran {} ms late",
-                stop.plan.seed, stop.lag
-            );
-            doubtful.push(stop.plan.seed);
-        } else if !faults.is_empty() {
-            println!(
-                "SEARCH_SEED={} SEARCH_STOPS=1 fails:\n  {}\n{:?}",
-                stop.plan.seed,
-                faults.join("\n  "),
-                stop.plan
-            );
-            let log = stop.log.lines().filter(|line| !judge::is_trace(line));
-            println!("{}\n", log.collect::<Vec<_>>().join("\n"));
-            failed.push(stop.plan.seed);
+        if faults.is_empty() {
+            continue;
         }
+        let is_doubtful = judge::is_doubtful(&stop);
+        let (seed, lag) = (stop.plan.seed, stop.lag);
+        let verdict = if is_doubtful { "is doubtful" } else { "fails" };
+        println!("SEARCH_SEED={seed} SEARCH_STOPS=1 {verdict}, with clients up to {lag} ms late:");
+        println!("  {}\n{:?}", faults.join("\n  "), stop.plan);
+        let log = stop.log.lines().filter(|line| !judge::is_trace(line));
+        println!("{}\n", log.collect::<Vec<_>>().join("\n"));
+        if is_doubtful { &mut doubtful } else { &mut failed }.push(seed);
     }
-    println!("{totals:?}");
+    println!("{totals:?}, and these seeds are doubtful: {doubtful:?}");
     assert!(failed.is_empty() && totals.contains_key("Whole"), "these seeds fail: {failed:?}");
     assert!(doubtful.len() as u64 <= count / 3, "the machine was too busy to judge {doubtful:?}");
 }
