@@ -159,7 +159,7 @@ impl Token {
 }
 
 impl Drop for Token {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         match self.debt {
             // What is written after the cut only tells of the cut, and is not owed.

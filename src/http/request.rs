@@ -132,7 +132,7 @@ impl RequestGuard {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self) {
         if self.is_cut() {
             self.enter_name();

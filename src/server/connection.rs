@@ -44,25 +44,33 @@ where
     let debts = Debts::new(service.state(), config.limits.expiry(number));
     let mut lifecycle =
         Lifecycle::new(Arc::new(Wire::new(debts, stream, peer)), config.limits, number);
-    // Each rare part is boxed, so that an idle HTTP/1 connection does not pay for its size.
+    // A task is as large as all that it ever keeps across an await, so each part is boxed in turn.
     tokio::spawn(async move {
-        if let Some((io, peer)) = Box::pin(greet(&mut lifecycle, &config)).await {
+        let connection = Box::pin(greet(&mut lifecycle, &config)).await.map(|(io, peer)| {
             let service = Service::new(service, &lifecycle.wire, peer);
-            if lifecycle.protocol == Protocol::Http1 {
-                let http1 = config.protocols.http1.serve_connection(io, service).with_upgrades();
-                let served = drive(&mut lifecycle, pin!(http1), |_| ()).await;
-                // hyper refuses a head that is too large without reading the rest.
-                lifecycle.may_be_sending |=
-                    served.is_some_and(|served| log_error(served).is_none());
-            } else {
-                let mut http2 = Box::pin(config.protocols.http2.serve_connection(io, service));
-                let served = drive(&mut lifecycle, http2.as_mut(), |it| it.graceful_shutdown());
-                served.await.map(log_error);
+            let Protocols { http1, http2, .. } = &config.protocols;
+            match lifecycle.protocol {
+                Protocol::Http2 => Hyper::Http2(Box::pin(http2.serve_connection(io, service))),
+                _ => Hyper::Http1(Box::pin(http1.serve_connection(io, service).with_upgrades())),
             }
-        }
+        });
+        let served = match connection {
+            Some(Hyper::Http1(mut it)) => drive(&mut lifecycle, it.as_mut(), |_| ()).await,
+            Some(Hyper::Http2(mut it)) => {
+                drive(&mut lifecycle, it.as_mut(), |it| it.graceful_shutdown()).await
+            }
+            None => None,
+        };
+        // hyper refuses a head that is too large without reading the rest.
+        lifecycle.may_be_sending |= served.is_some_and(|served| log_error(served).is_none());
         Box::pin(finish(&mut lifecycle)).await;
         drop(slot);
     });
+}
+
+enum Hyper<A, B> {
+    Http1(A),
+    Http2(B),
 }
 
 /// Shakes hands, and reads enough to tell the protocol.

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response};
+use http::{HeaderValue, Request, Response};
 use tokio::time::timeout;
 use tonic::Status;
 use tonic::transport::server::{Connected, TcpConnectInfo};
@@ -23,12 +23,8 @@ pub(super) struct Call {
 }
 
 impl Call {
-    /// If the request is a gRPC call, gives it what tonic's handlers know of their peer.
-    #[inline]
+    /// If this POST is a gRPC call, gives it what tonic's handlers know of their peer.
     pub(super) fn begin<B>(request: &mut Request<B>, wire: &Wire, peer: &mut Peer) -> Option<Self> {
-        if request.method() != Method::POST {
-            return None;
-        }
         Grpc::of(request.headers())?;
         // This takes a system call, so it waits for the first call.
         if peer.for_grpc.get::<TcpConnectInfo>().is_none() {

@@ -294,7 +294,7 @@ impl Transport {
 }
 
 impl AsyncRead for Transport {
-    #[inline]
+    #[inline(always)]
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

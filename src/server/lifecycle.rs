@@ -216,7 +216,7 @@ impl Lifecycle {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn step(&mut self, cx: &mut Context<'_>) -> Step {
         self.note_output();
         let status = self.watcher.status(cx);

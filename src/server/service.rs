@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker, ready};
 
 /// The body of the requests that an [`App`] gets. It is the same type as `axum::body::Body`.
@@ -52,7 +52,10 @@ impl<S: App, R: Refuse<Body>, E: Exempt<Body>> hyper::service::Service<Request<I
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let inner = &mut *self.0.borrow_mut();
         let mut upload = None;
-        let mut request = request.map(|body| Upload::wrap(body, &inner.wire, &mut upload));
+        let mut request = request.map(|body| match http_body::Body::is_end_stream(&body) {
+            true => Body::empty(),
+            false => Upload::wrap(body, &inner.wire, &mut upload),
+        });
         inner.wire.claim_input();
         if inner.wire.is_closed() {
             return inner.too_late();
@@ -61,7 +64,12 @@ impl<S: App, R: Refuse<Body>, E: Exempt<Body>> hyper::service::Service<Request<I
             request.extensions_mut().extend(inner.peer.for_all.clone());
         }
         #[cfg(feature = "tonic")]
-        let grpc = super::grpc::Call::begin(&mut request, &inner.wire, &mut inner.peer);
+        let grpc = match *request.method() {
+            http::Method::POST => {
+                super::grpc::Call::begin(&mut request, &inner.wire, &mut inner.peer)
+            }
+            _ => None,
+        };
         let owed = Owed { response: Token::new(&inner.wire.debts, Debt::Request), upload };
         let mut exchange = match inner.service.admit(&mut request) {
             Ok(exchange) => exchange,
@@ -139,15 +147,7 @@ struct Upload {
 }
 
 impl Upload {
-    #[inline]
-    fn wrap(
-        body: Incoming,
-        wire: &Arc<Wire>,
-        shared: &mut Option<std::sync::Weak<Mutex<Token>>>,
-    ) -> Body {
-        if http_body::Body::is_end_stream(&body) {
-            return Body::empty();
-        }
+    fn wrap(body: Incoming, wire: &Arc<Wire>, shared: &mut Option<Weak<Mutex<Token>>>) -> Body {
         let token = Arc::new(Mutex::new(Token::new(&wire.debts, Debt::Upload)));
         *shared = Some(Arc::downgrade(&token));
         Body::new(Self { body, wire: wire.clone(), token: Some(token) })
