@@ -74,7 +74,12 @@ impl Tunnel {
         };
         tokio::select! {
             biased;
-            () = self.dropped.notified() => return,
+            () = self.dropped.notified() => {
+                if let Some(websocket) = &self.shared.lock().websocket && !upgrade.is_endless {
+                    *owed = websocket.answered_through.max(*owed);
+                }
+                return;
+            }
             () = dismissed => {}
             () = Wait::new(&state, Until::CUT) => {}
             () = Wait::new(wire.debts.state(), Until::CUT) => {}

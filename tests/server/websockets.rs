@@ -225,8 +225,8 @@ fn a_predicate_can_mark_a_websocket() {
 }
 
 #[test]
-fn a_reply_that_is_still_in_the_kernel_is_owed() {
-    on_both_runtimes(async |setup| {
+fn a_reply_that_is_still_in_the_kernel_is_owed_whoever_closes() {
+    let stall = async |setup, stays| {
         let (tell, mut told) = mpsc::unbounded_channel();
         let rig = start_with(setup, brief(), move |mut socket, _| {
             let tell = tell.clone();
@@ -235,7 +235,9 @@ fn a_reply_that_is_still_in_the_kernel_is_owed() {
                 // This is more than the client's buffer takes, and less than the server's does.
                 socket.send(vec![0; 600 << 10].into()).await.unwrap();
                 tell.send(()).unwrap();
-                socket.recv().await;
+                if stays {
+                    socket.recv().await;
+                }
             }
         })
         .await;
@@ -243,7 +245,8 @@ fn a_reply_that_is_still_in_the_kernel_is_owed() {
         stalled.write_all(HI).await.unwrap();
         soon(told.recv()).await;
         assert_eq!(cut_names(&rig.report().await), ["response not delivered"]);
-    });
+    };
+    on_both_runtimes(async |setup| _ = tokio::join!(stall(setup, true), stall(setup, false)));
 }
 
 #[test]
