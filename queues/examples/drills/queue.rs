@@ -15,6 +15,9 @@ use tower::service_fn;
 use tower_drain::worker::{Job, Progress, Worker};
 use tower_drain::{BoxError, Report, Shutdown};
 use tower_drain_queues::{Message, Queue, Settings, postgres};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 async fn run(mut job: Job<Message>) -> Result<Progress, BoxError> {
     let text = String::from_utf8(job.payload().to_vec())?;
@@ -52,7 +55,9 @@ fn setting<T: FromStr<Err: Display>>(name: &str, default: &str) -> Result<T, Str
 
 #[tokio::main]
 async fn main() -> Result<Report, BoxError> {
-    tracing_subscriber::fmt().init();
+    // The NATS client notes its own end from another task, which can come after the verdict.
+    let levels = Targets::new().with_default(Level::INFO).with_target("async_nats", Level::WARN);
+    tracing_subscriber::fmt().finish().with(levels).init();
     let shutdown = Shutdown::from_env()?;
     let url: String = setting("URL", "127.0.0.1")?;
     let settings =
