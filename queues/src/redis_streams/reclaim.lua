@@ -57,8 +57,9 @@ for _, row in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
     for _, pending in ipairs(redis.call('XPENDING', stream, group, 'IDLE', its_lease, '-', '+', left, owner.name)) do
       claim(pending)
     end
-  elseif owner.pending == 0 and owner.idle > its_lease then
-    -- Redis never forgets the consumer of a dead worker by itself.
+  elseif owner.pending == 0 and owner.idle > its_lease and owner.name ~= consumer then
+    -- Redis never forgets the consumer of a dead worker by itself. Ours may have gained entries
+    -- since the list was read, and they would be deleted with it.
     redis.call('XGROUP', 'DELCONSUMER', stream, group, owner.name)
   end
 end

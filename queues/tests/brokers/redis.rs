@@ -218,3 +218,17 @@ async fn a_server_that_is_out_of_memory_still_has_its_jobs_run() {
     queue.hand_back(&job).await.unwrap();
     queue.ack(&next(&queue).await).await.unwrap();
 }
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn an_idle_worker_that_claims_a_job_does_not_tidy_its_own_consumer_away() {
+    let fixture = Fixture::new(Kind::Redis).await;
+    fixture.push(["first", "orphan"]).await;
+    let queue = fixture.connect(fixture.settings().lease(Duration::from_secs(1))).await.unwrap();
+    queue.ack(&next(&queue).await).await.unwrap();
+    // This dead worker comes first in the list of consumers, and its lease ends after ours.
+    let read = ["XREADGROUP", "GROUP", "workers", "a-2000ms", "STREAMS", &fixture.queue, ">"];
+    run::<Value>(&fixture, &read).await;
+    tokio::time::sleep(Duration::from_millis(2100)).await;
+    queue.renew(&next(&queue).await).await.unwrap();
+}
