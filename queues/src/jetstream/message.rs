@@ -94,7 +94,10 @@ impl Received {
     }
 
     fn header(&self, name: &str) -> Option<&str> {
-        Some(self.headers.as_ref()?.get(name)?.as_str())
+        // The map's own `get` copies the name, and this runs several times for every job.
+        let mut all = self.headers.as_ref()?.iter();
+        let (_, values) = all.find(|(found, _)| AsRef::<str>::as_ref(found) == name)?;
+        Some(values.first()?.as_str())
     }
 
     fn producers_id(&self) -> Option<&str> {
