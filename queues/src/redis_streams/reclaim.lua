@@ -70,7 +70,7 @@ local stride = parked > redis.call('ZCARD', schedule) and 2000 or 8
 local seen = redis.call('XPENDING', stream, group, cursor, '+', stride, waiting)
 for _, pending in ipairs(seen) do
   local due = redis.call('HGET', progress, pending[1] .. ':due')
-  redis.call('ZADD', schedule, 'NX', due or 0, pending[1])
+  redis.call('ZADD', schedule, 'LT', due or 0, pending[1])
 end
 cursor = #seen == stride and '(' .. seen[stride][1] or '-'
 
