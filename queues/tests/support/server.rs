@@ -207,8 +207,9 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // Postgres has to end its own backends, and free its shared memory.
-        let signal = if self.kind == Kind::Postgres { Signal::QUIT } else { Signal::KILL };
+        // Postgres has to end its own backends, and free its shared memory. Its pooler may ignore QUIT.
+        let is_postgres = self.folder.path().join("data/PG_VERSION").exists();
+        let signal = if is_postgres { Signal::QUIT } else { Signal::KILL };
         for child in &mut self.processes {
             let _ = kill_process_group(Pid::from_child(child), signal);
             let _ = child.wait();
