@@ -61,7 +61,7 @@ async fn a_whole_service_stops_in_order_and_loses_nothing() {
         .collect();
     shipped.sort_unstable();
     assert_eq!(shipped, Vec::from_iter(accepted.take()));
-    let closing = |stage| format!("last to be admitted stage=\"{stage}\"");
+    let closing = |stage| format!("already sent are let in stage=\"{stage}\"");
     let (public, workers, internal) = (closing("main"), closing("workers"), closing("internal"));
     service.assert_order(&[
         "deregistered",

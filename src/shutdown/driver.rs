@@ -153,7 +153,7 @@ impl Driver<'_> {
     async fn closing(&self, stage: &Stage, later: u32) {
         let drain = &stage.drain;
         let timeline = self.timeline;
-        self.advance(stage, Phase::Closing, "what is on the wire is the last to be admitted");
+        self.advance(stage, Phase::Closing, "only requests already sent are let in");
         if self.is_ctrl_c() {
             drain.state().raise(Status::LAST_CALL);
         }

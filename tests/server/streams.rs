@@ -61,6 +61,8 @@ fn endless_streams_end_properly_on_both_protocols() {
         let (mut first, client) = (rig.open("/events").await, rig.http2().await);
         read_head(&mut first).await.unwrap();
         let second = http2_get(&client, "/events").await.unwrap().into_body();
+        // The stop must find the stream under way, so that it has an event to end after.
+        soon(first.read_u8()).await.unwrap();
         rig.shutdown.stop("test");
         assert!(read_rest(&mut first).await.unwrap().ends_with(b"\n\n\r\n0\r\n\r\n"));
         http2_read(second).await.unwrap();
