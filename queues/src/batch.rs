@@ -2,14 +2,15 @@
 
 use tokio::sync::{mpsc, oneshot};
 use tower_drain::BoxError;
+use tower_drain::worker::QueueGone;
 
-use crate::broker::describe;
+use crate::broker::{describe, lasting_refusal};
 
 /// A larger batch would keep the broker from its other clients.
 const MAX_CALLS: usize = 256;
 
 /// Sends one batch at a time. Calls that come meanwhile form the next, so none waits for a timer.
-pub(crate) struct Batcher<T, R>(mpsc::UnboundedSender<(T, oneshot::Sender<Result<R, String>>)>);
+pub(crate) struct Batcher<T, R>(mpsc::UnboundedSender<(T, oneshot::Sender<Result<R, BoxError>>)>);
 
 impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     /// `send` gives one answer for each call, in order. Its task ends when this is dropped.
@@ -30,7 +31,7 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
                     Ok(answers) => (callers.into_iter().zip(answers))
                         .for_each(|(caller, answer)| drop(caller.send(Ok(answer)))),
                     Err(error) => (callers.into_iter())
-                        .for_each(|caller| drop(caller.send(Err(describe(&*error))))),
+                        .for_each(|caller| drop(caller.send(Err(copy(&error))))),
                 }
             }
         });
@@ -40,6 +41,13 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     pub(crate) async fn call(&self, call: T) -> Result<R, BoxError> {
         let (caller, answer) = oneshot::channel();
         let _ = self.0.send((call, caller));
-        Ok(answer.await.map_err(|_| "the broker gave no answer for this call")??)
+        answer.await.map_err(|_| "the broker gave no answer for this call")?
+    }
+}
+
+fn copy(error: &BoxError) -> BoxError {
+    match lasting_refusal(&**error) {
+        Some(cause) => QueueGone::new(describe(cause)).into(),
+        None => describe(&**error).into(),
     }
 }

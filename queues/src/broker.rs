@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tower_drain::BoxError;
-use tower_drain::worker::LeaseLost;
+use tower_drain::worker::{LeaseLost, QueueGone};
 
 /// The names of the headers and fields that this crate stores start with their format's version.
 pub(crate) const PREFIX: &str = "tower-drain-v1-";
@@ -21,6 +21,9 @@ pub(crate) type Reply<'a, T = ()> = BoxFuture<'a, Result<T, BoxError>>;
 pub(crate) type Deliveries = Vec<Arc<dyn Delivery>>;
 
 /// The last three methods mean what those of `Source` do.
+///
+/// Any call, here or on a `Delivery`, fails with `QueueGone` for a refusal that will last, such as a
+/// wrong password or a missing right. The worker then ends, unless that passes in a few seconds.
 pub(crate) trait Broker: Send + Sync {
     /// Takes jobs that no worker has had. It waits up to `wait` for one, if the broker can.
     fn take_new(&self, room: usize, wait: Duration) -> Reply<'_, Deliveries>;
@@ -29,6 +32,12 @@ pub(crate) trait Broker: Send + Sync {
     /// apart gives them out with the new ones.
     fn take_returned(&self, _room: usize) -> Reply<'_, Deliveries> {
         Box::pin(async { Ok(Vec::new()) })
+    }
+
+    /// Moves this queue's jobs back from the dead queue, and counts them. It leaves those that are
+    /// buried after it began, so that it ends.
+    fn retry_buried(&self) -> Reply<'_, u64> {
+        Box::pin(async { Err("this broker cannot run buried jobs again".into()) })
     }
 
     fn set_concurrency(&mut self, _jobs: usize) {}
@@ -106,6 +115,13 @@ pub(crate) async fn within<T, E: Into<BoxError>>(
 
 pub(crate) fn owned(is_ours: bool) -> Result<(), BoxError> {
     if is_ours { Ok(()) } else { Err(LeaseLost::new().into()) }
+}
+
+/// What the broker said, if the error is a refusal that will last.
+pub(crate) fn lasting_refusal<'a>(
+    error: &'a (dyn Error + 'static),
+) -> Option<&'a (dyn Error + 'static)> {
+    error.downcast_ref::<QueueGone>()?.source()
 }
 
 pub(crate) fn millis(time: Duration) -> u64 {

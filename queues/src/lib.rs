@@ -27,7 +27,7 @@
 //! # fn main() {}
 //! ```
 //!
-//! The repository's `docs/queues.md` has each broker's set-up, stored format and limits.
+//! The repository's `docs/queues.md` has each broker's set-up and limits.
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 #![cfg_attr(docsrs, feature(doc_cfg))]

@@ -8,10 +8,14 @@ use tokio::sync::Mutex;
 #[cfg(feature = "postgres")]
 use tokio_postgres::{Socket, tls::MakeTlsConnect, tls::TlsConnect};
 use tower_drain::BoxError;
-use tower_drain::worker::{Bury, History, LeaseLost, Source};
+use tower_drain::worker::{Bury, History, LeaseLost, QueueGone, Source};
 
-use crate::broker::{Broker, Delivery, Record, causes, describe, one_line, within};
+use crate::broker::{
+    Broker, Delivery, Record, causes, describe, lasting_refusal, one_line, within,
+};
 use crate::message::Message;
+#[cfg(any(feature = "postgres", feature = "redis", feature = "rabbitmq"))]
+use crate::reconnect::Supplier;
 use crate::settings::{REPLY_TIMEOUT, Settings};
 use crate::turns::Turns;
 
@@ -61,6 +65,27 @@ impl Queue {
         T: MakeTlsConnect<Socket, Stream: Send, TlsConnect: Send> + Clone + Send + Sync + 'static,
         <T::TlsConnect as TlsConnect<Socket>>::Future: Send,
     {
+        Self::postgres_with(move || std::future::ready(Ok(config.clone())), tls, settings).await
+    }
+
+    /// Like [`postgres`](Self::postgres), but calls `config` for each new connection, so that a
+    /// password can rotate. The call has five seconds, and one that fails is made again.
+    ///
+    /// # Errors
+    ///
+    /// As for [`postgres`](Self::postgres), and if `config` fails at start-up.
+    #[cfg(feature = "postgres")]
+    pub async fn postgres_with<F, T>(
+        config: impl Fn() -> F + Send + Sync + 'static,
+        tls: T,
+        settings: Settings,
+    ) -> Result<Self, ConnectError>
+    where
+        F: Future<Output = Result<tokio_postgres::Config, BoxError>> + Send + 'static,
+        T: MakeTlsConnect<Socket, Stream: Send, TlsConnect: Send> + Clone + Send + Sync + 'static,
+        <T::TlsConnect as TlsConnect<Socket>>::Future: Send,
+    {
+        let config = Supplier::new(config);
         let connect = crate::postgres::Postgres::connect(config, tls, settings.clone());
         Self::connect("Postgres", connect, settings).await
     }
@@ -73,6 +98,25 @@ impl Queue {
     /// not exist, or if a setting cannot work.
     #[cfg(feature = "redis")]
     pub async fn redis(client: redis::Client, settings: Settings) -> Result<Self, ConnectError> {
+        Self::redis_with(move || std::future::ready(Ok(client.clone())), settings).await
+    }
+
+    /// Like [`redis`](Self::redis), but calls `client` for each new connection, so that a password
+    /// can rotate, or Sentinel can name the primary. The call has five seconds, and one that fails
+    /// is made again.
+    ///
+    /// # Errors
+    ///
+    /// As for [`redis`](Self::redis), and if `client` fails at start-up.
+    #[cfg(feature = "redis")]
+    pub async fn redis_with<F>(
+        client: impl Fn() -> F + Send + Sync + 'static,
+        settings: Settings,
+    ) -> Result<Self, ConnectError>
+    where
+        F: Future<Output = Result<redis::Client, BoxError>> + Send + 'static,
+    {
+        let client = Supplier::new(client);
         let connect = crate::redis_streams::RedisStreams::connect(client, settings.clone());
         Self::connect("Redis", connect, settings).await
     }
@@ -105,6 +149,31 @@ impl Queue {
         connection: lapin::DefaultConnectionBuilder,
         settings: Settings,
     ) -> Result<Self, ConnectError> {
+        Self::rabbitmq_from(Supplier::fixed(connection), settings).await
+    }
+
+    /// Like [`rabbitmq`](Self::rabbitmq), but calls `connection` each time that it connects, so that
+    /// a password can rotate. The call has five seconds, and one that fails is made again.
+    ///
+    /// # Errors
+    ///
+    /// As for [`rabbitmq`](Self::rabbitmq), and if `connection` fails at start-up.
+    #[cfg(feature = "rabbitmq")]
+    pub async fn rabbitmq_with<F>(
+        connection: impl Fn() -> F + Send + Sync + 'static,
+        settings: Settings,
+    ) -> Result<Self, ConnectError>
+    where
+        F: Future<Output = Result<lapin::DefaultConnectionBuilder, BoxError>> + Send + 'static,
+    {
+        Self::rabbitmq_from(Supplier::new(connection), settings).await
+    }
+
+    #[cfg(feature = "rabbitmq")]
+    async fn rabbitmq_from(
+        connection: Supplier<lapin::DefaultConnectionBuilder>,
+        settings: Settings,
+    ) -> Result<Self, ConnectError> {
         use crate::rabbitmq::{CHECK_EVERY, RabbitMq};
         let connect = RabbitMq::connect(connection, settings.clone());
         let queue = Self::connect("RabbitMQ", connect, settings).await?;
@@ -130,6 +199,19 @@ impl Queue {
         })
     }
 
+    /// Moves this queue's buried jobs back into it, and returns how many. Each keeps its id, its
+    /// headers and its saved payload, and has all its attempts again.
+    ///
+    /// Workers may run meanwhile, and a job that they bury anew stays buried. It is safe to
+    /// interrupt this and to call it again.
+    ///
+    /// # Errors
+    ///
+    /// If the broker cannot be reached or refuses. The jobs that were not moved are still buried.
+    pub async fn retry_buried(&self) -> Result<u64, BoxError> {
+        self.broker.retry_buried().await
+    }
+
     /// Returns a job that uses no attempt. Progress shows that it can run, and clears its strikes.
     async fn release(&self, job: &Message, pause: Duration) -> Result<(), BoxError> {
         let delivery = job.delivery()?;
@@ -146,12 +228,23 @@ impl Queue {
         let attempts = if has_run { job.attempt() } else { delivery.record().attempts };
         let error = describe(&**error);
         let (queue, id) = (&self.settings.queue, one_line(job.id()));
-        match delivery.bury(job.payload().clone(), attempts, error.clone()).await {
+        let bury = || delivery.bury(job.payload().clone(), attempts, error.clone());
+        let mut buried = bury().await;
+        if buried.as_ref().is_err_and(|trouble| !trouble.is::<LeaseLost>()) {
+            // The dead queue is to blame only if the broker takes other calls. Otherwise the worker
+            // tries all of this again.
+            let renewed = delivery.renew(job.payload().clone()).await;
+            buried = bury().await;
+            if buried.is_err() {
+                renewed?;
+            }
+        }
+        match buried {
             Ok(()) => {
                 tracing::error!(queue, id, attempts, error, "a job was buried");
                 Ok(())
             }
-            Err(trouble) if trouble.is::<LeaseLost>() => Err(trouble),
+            Err(trouble) if trouble.is::<LeaseLost>() || trouble.is::<QueueGone>() => Err(trouble),
             // A job that is kept until the dead queue works would fill the worker's prefetch, and
             // one that is dropped would count against the broker's own limit on deliveries.
             Err(trouble) => {
@@ -270,6 +363,7 @@ pub struct ConnectError(String);
 impl ConnectError {
     pub(crate) fn new(settings: &Settings, broker: &str, cause: &(dyn Error + 'static)) -> Self {
         let queue = one_line(&settings.queue);
+        let cause = lasting_refusal(cause).unwrap_or(cause);
         Self(format!("cannot use '{queue}' on {broker}: {}", describe(cause)))
     }
 }

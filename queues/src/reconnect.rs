@@ -3,11 +3,39 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use tokio::sync::Mutex;
 use tower_drain::BoxError;
 
 use crate::broker::{Reply, within};
 use crate::settings::REPLY_TIMEOUT;
+
+/// Gives the settings for each new connection, such as a password that rotates.
+pub(crate) struct Supplier<C>(Arc<dyn Fn() -> Reply<'static, Arc<C>> + Send + Sync>);
+
+impl<C: Send + Sync + 'static> Supplier<C> {
+    pub(crate) fn new<F>(supply: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<C, BoxError>> + Send + 'static,
+    {
+        Self(Arc::new(move || Box::pin(within(REPLY_TIMEOUT, supply()).map_ok(Arc::new))))
+    }
+
+    pub(crate) fn fixed(settings: C) -> Self {
+        let settings = Arc::new(settings);
+        Self(Arc::new(move || Box::pin(std::future::ready(Ok(settings.clone())))))
+    }
+
+    pub(crate) fn get(&self) -> Reply<'static, Arc<C>> {
+        (self.0)()
+    }
+}
+
+impl<C> Clone for Supplier<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
 
 /// The clients' own pools keep a connection that has gone silent, or whose server has become a
 /// replica, and neither would ever work again.

@@ -16,9 +16,12 @@ use super::handle::{Contact, Origin};
 use super::job::{Postpone, Progress, Shared};
 use super::lease::Lease;
 use super::memory::Permanent;
-use super::source::{LeaseLost, NO_ANSWER, QUEUE_TIMEOUT, Source, answered, caught, cause};
+use super::source::{
+    LeaseLost, NO_ANSWER, QUEUE_TIMEOUT, Refusals, Source, answered, caught, cause,
+};
 use super::throttle::{Backoff, FailureStreak};
 use crate::drain::{Event, Own, Until, WorkKind, adopt, describe_error, printable};
+use crate::sync::Mutex;
 use crate::{BoxError, Drain, Guard, Phase};
 
 /// How long a cut handler gets to be dropped. One that takes longer is blocking its thread.
@@ -40,6 +43,8 @@ pub(super) struct Context<Q> {
     pub(super) contact: Contact,
     pub(super) streak: FailureStreak,
     pub(super) leases_lost: AtomicU64,
+    /// Why the queue will settle no job. The worker ends with this error.
+    pub(super) refusal: Mutex<Option<BoxError>>,
 }
 
 /// What the worker has decided for a fetched job. A job that gets no order is handed back.
@@ -256,15 +261,20 @@ impl<Q: Source> Task<Q> {
 
     /// Tells the queue the outcome, with retries, and keeps `state` up to date in case it is dropped.
     async fn settle(&self, outcome: Outcome, state: &mut State) {
-        let Context { drain, source, .. } = &*self.context;
+        let Context { drain, source, refusal, .. } = &*self.context;
         let job = self.job.saved();
         let began = Instant::now();
         let mut backoff = Backoff::default();
+        let mut refusals = Refusals::default();
         *state = loop {
             let Err(error) = answered(tell(source, &job, &outcome)).await else {
                 break State::Settled(outcome);
             };
             let reason = describe_error(&*error);
+            if refusals.have_lasted(&error) {
+                *refusal.lock() = Some(error);
+                break State::Unsettled(Some(reason));
+            }
             let is_late = began.elapsed() >= QUEUE_TIMEOUT;
             // Once the renewals end, a queue with leases takes the job back by itself.
             if cause::<LeaseLost>(&error).is_some() || (is_late && source.lease().is_some()) {

@@ -19,15 +19,13 @@ use super::handle::{Contact, Origin, Settings};
 use super::job::{Bury, Job, Progress};
 use super::lease::{Lease, RuntimeWaker};
 use super::memory::Permanent;
-use super::source::{History, NO_ANSWER, QueueGone, Source, answered, caught, cause, panic_error};
+use super::source::{History, NO_ANSWER, Refusals, Source, answered, caught, panic_error};
 use super::throttle::{Backoff, Batch, FailureStreak, Patience};
 use crate::drain::{Own, Until, WorkKind, adopt, describe_error};
 use crate::{BoxError, Drain, Guard, Phase, Wait};
 
 /// A fetch that takes this long is logged. The time is above the 20 s of a long poll on SQS.
 const SLOW_FETCH: Duration = Duration::from_secs(30);
-/// A queue is gone for good once every fetch has said so for this long.
-const GONE_FOR_GOOD: Duration = Duration::from_secs(10);
 /// How long a suspect job waits in the queue if another suspect is ahead of it.
 const SUSPECT_TURN: Duration = Duration::from_secs(1);
 /// How long a suspect job waits in the queue if this worker cannot run it alone.
@@ -46,7 +44,7 @@ pub(super) struct Feed<Q: Source> {
     waiting: VecDeque<Waiting<Q::Job>>,
     attempts: JoinSet<()>,
     fetch_backoff: Backoff,
-    gone_since: Option<Instant>,
+    refusals: Refusals,
 }
 
 /// A job that is fetched but not started. Dropping this has it handed back.
@@ -78,6 +76,7 @@ impl<Q: Source> Feed<Q> {
                 contact,
                 streak: FailureStreak::default(),
                 leases_lost: 0.into(),
+                refusal: Default::default(),
             }),
             settings,
             slots: Arc::new(Semaphore::new(settings.concurrency)),
@@ -86,7 +85,7 @@ impl<Q: Source> Feed<Q> {
             waiting: VecDeque::new(),
             attempts: JoinSet::new(),
             fetch_backoff: Backoff::default(),
-            gone_since: None,
+            refusals: Refusals::default(),
         }
     }
 
@@ -132,6 +131,9 @@ impl<Q: Source> Feed<Q> {
                 () = &mut stop => return Ok(()),
                 slot = self.free_slot() => slot?,
             };
+            if let Some(refusal) = self.context.refusal.lock().take() {
+                return Err(refusal);
+            }
             if self.waiting.is_empty()
                 && !self.is_paused()
                 && !self.is_stopped()
@@ -292,7 +294,7 @@ impl<Q: Source> Feed<Q> {
             Ok(jobs) => {
                 context.contact.made();
                 self.fetch_backoff = Backoff::default();
-                self.gone_since = None;
+                self.refusals = Refusals::default();
                 if !jobs.is_empty() {
                     let _guard = self.outlast_maintenance().await;
                     self.accept(jobs, began);
@@ -310,9 +312,7 @@ impl<Q: Source> Feed<Q> {
     /// Returns the pause before the next fetch, or the error if there is to be none.
     fn fetch_failed(&mut self, error: BoxError) -> Result<Duration, BoxError> {
         let Context { drain, source, contact, .. } = &*self.context;
-        let gone_since = self.gone_since.unwrap_or_else(Instant::now);
-        self.gone_since = cause::<QueueGone>(&error).map(|_| gone_since);
-        if self.gone_since.is_some_and(|since| since.elapsed() >= GONE_FOR_GOOD) {
+        if self.refusals.have_lasted(&error) {
             return Err(error);
         }
         let error = describe_error(&*error);

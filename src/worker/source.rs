@@ -7,7 +7,7 @@ use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::job::Postpone;
 use crate::BoxError;
@@ -17,6 +17,8 @@ use crate::drain::{describe_panic, error_chain};
 pub(super) const RENEWALS_PER_LEASE: u32 = 3;
 /// How long the worker waits for a queue that does not answer. A failover fits within it.
 pub(super) const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A queue is gone for good once every try has said so for this long.
+const GONE_FOR_GOOD: Duration = Duration::from_secs(10);
 /// A chain of causes can be a cycle, so only this many are read.
 const MAX_CAUSES: usize = 16;
 
@@ -183,10 +185,11 @@ impl fmt::Display for LeaseLost {
 
 impl Error for LeaseLost {}
 
-/// The error by which a fetch says that the queue no longer exists, and cannot be made again.
+/// The error by which a [`Source`] says that the queue no longer exists, or refuses this worker in a
+/// way that will last, as for a wrong password.
 ///
-/// A failover can look like this, so the worker goes on trying for about ten seconds. Then it ends
-/// with the error, which makes the exit unclean.
+/// A failover can look like this, so the worker goes on trying to fetch, or to settle the job, for
+/// about ten seconds. Then it ends with the error, which makes the exit unclean.
 #[derive(Debug)]
 pub struct QueueGone(BoxError);
 
@@ -199,13 +202,27 @@ impl QueueGone {
 
 impl fmt::Display for QueueGone {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the queue is gone")
+        f.write_str("the queue cannot be used")
     }
 }
 
 impl Error for QueueGone {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         Some(&*self.0)
+    }
+}
+
+/// How long the tries of one call have all failed with [`QueueGone`].
+#[derive(Default)]
+pub(super) struct Refusals {
+    since: Option<Instant>,
+}
+
+impl Refusals {
+    /// Notes a failure, and returns whether it is time to give up.
+    pub(super) fn have_lasted(&mut self, error: &BoxError) -> bool {
+        self.since = cause::<QueueGone>(error).map(|_| self.since.unwrap_or_else(Instant::now));
+        self.since.is_some_and(|since| since.elapsed() >= GONE_FOR_GOOD)
     }
 }
 

@@ -145,7 +145,7 @@ async fn a_worker_whose_queue_stays_gone_ends_uncleanly_and_says_why() {
     let handler = service_fn(|job| work(job, true));
     shutdown.worker("jobs", Worker::new(&shutdown.drain(), source.clone(), handler));
     let report = crate::common::soon(shutdown.run()).await;
-    assert_eq!(report.failures()[0].error(), "the queue is gone: no such stream");
+    assert_eq!(report.failures()[0].error(), "the queue cannot be used: no such stream");
     assert!(source.queue.calls("fetch").len() > 1, "a failover can look the same");
 }
 

@@ -15,7 +15,7 @@ use tokio_postgres::{Client, Config, Error, Row, Socket};
 use tower_drain::BoxError;
 
 use crate::broker::within;
-use crate::reconnect::Reconnecting;
+use crate::reconnect::{Reconnecting, Supplier};
 use crate::settings::REPLY_TIMEOUT;
 
 pub(super) type Values<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
@@ -33,15 +33,15 @@ struct Session {
 }
 
 impl Connection {
-    pub(super) fn new<T>(config: Config, tls: T, timeout: Duration) -> Self
+    pub(super) fn new<T>(config: Supplier<Config>, tls: T, timeout: Duration) -> Self
     where
         T: MakeTlsConnect<Socket, Stream: Send, TlsConnect: Send> + Clone + Send + Sync + 'static,
         <T::TlsConnect as TlsConnect<Socket>>::Future: Send,
     {
         Self(Mutex::new(Reconnecting::new(timeout, move || {
-            let (config, tls) = (config.clone(), tls.clone());
+            let (config, tls) = (config.get(), tls.clone());
             Box::pin(async move {
-                let (client, socket) = config.connect(tls.clone()).await?;
+                let (client, socket) = config.await?.connect(tls.clone()).await?;
                 let mut _socket = JoinSet::new();
                 _socket.spawn(socket);
                 let token = client.cancel_token();

@@ -22,6 +22,7 @@ use self::row::{Claimed, Table};
 use self::schema::Names;
 pub use self::schema::{create_tables, schema};
 use crate::broker::{Broker, Deliveries, Record, Reply};
+use crate::reconnect::Supplier;
 use crate::settings::Settings;
 
 /// A table in which `run_at` is when a job may next be claimed, and so also the end of its lease.
@@ -35,7 +36,7 @@ pub(crate) struct Postgres {
 
 impl Postgres {
     pub(crate) async fn connect<T>(
-        config: Config,
+        config: Supplier<Config>,
         tls: T,
         settings: Settings,
     ) -> Result<Self, BoxError>

@@ -22,6 +22,7 @@ use self::intake::Intake;
 use self::message::Received;
 use self::session::Session;
 use crate::broker::{Broker, Deliveries, Reply, describe, within};
+use crate::reconnect::Supplier;
 use crate::settings::{FETCH_WAIT, REPLY_TIMEOUT, Settings};
 
 /// The broker hands a job on as soon as its connection breaks. The old run of it goes on until
@@ -29,7 +30,7 @@ use crate::settings::{FETCH_WAIT, REPLY_TIMEOUT, Settings};
 pub(crate) const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct RabbitMq {
-    builder: DefaultConnectionBuilder,
+    builder: Supplier<DefaultConnectionBuilder>,
     settings: Settings,
     prefetch: u16,
     /// This is `None` while there is no connection.
@@ -39,7 +40,7 @@ pub(crate) struct RabbitMq {
 
 impl RabbitMq {
     pub(crate) async fn connect(
-        builder: DefaultConnectionBuilder,
+        builder: Supplier<DefaultConnectionBuilder>,
         settings: Settings,
     ) -> Result<Self, BoxError> {
         let session = Session::open(&builder, &settings).await?;

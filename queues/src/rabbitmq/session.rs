@@ -23,6 +23,7 @@ use tower_drain::worker::{LeaseLost, QueueGone};
 
 use super::setup::Place;
 use crate::batch::Batcher;
+use crate::reconnect::Supplier;
 use crate::settings::Settings;
 
 /// How many copies can be on their way at once. Each needs a channel.
@@ -50,9 +51,10 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) async fn open(
-        builder: &DefaultConnectionBuilder,
+        builder: &Supplier<DefaultConnectionBuilder>,
         settings: &Settings,
     ) -> Result<Arc<Self>, BoxError> {
+        let builder = builder.get().await?;
         let connection = builder.connect().await?;
         let publisher = builder.connect().await?;
         let channel = connection.create_channel().await?;

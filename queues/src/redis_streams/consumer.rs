@@ -9,7 +9,7 @@ use tower_drain::BoxError;
 
 use crate::batch::Batcher;
 use crate::broker::millis;
-use crate::reconnect::Reconnecting;
+use crate::reconnect::{Reconnecting, Supplier};
 use crate::settings::Settings;
 
 macro_rules! script {
@@ -27,14 +27,14 @@ pub(super) static TRIM: LazyLock<Script> = script!("shared.lua", "trim.lua");
 pub(super) type Connection = Reconnecting<MultiplexedConnection>;
 
 impl Connection {
-    pub(super) fn to(client: Client, timeout: Duration) -> Self {
+    pub(super) fn to(client: Supplier<Client>, timeout: Duration) -> Self {
         Self::new(timeout, move || {
-            let client = client.clone();
+            let client = client.get();
             let config = AsyncConnectionConfig::new()
                 .set_connection_timeout(None)
                 .set_response_timeout(None);
             Box::pin(async move {
-                Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
+                Ok(client.await?.get_multiplexed_async_connection_with_config(&config).await?)
             })
         })
     }
@@ -72,7 +72,7 @@ impl Place {
 }
 
 impl Consumer {
-    pub(super) fn new(client: Client, settings: Settings) -> Self {
+    pub(super) fn new(client: Supplier<Client>, settings: Settings) -> Self {
         let Settings { queue, dead, group, .. } = settings.clone();
         let lease = millis(settings.lease);
         // Peers read the lease from the name, so a deploy can change it.

@@ -15,6 +15,7 @@ use tower_drain::worker::QueueGone;
 use self::consumer::{Connection, Consumer, LEAVE, RECLAIM, SETTLE, TRIM};
 use self::entry::Entry;
 use crate::broker::{Broker, Deliveries, Delivery, Record, Reply, millis, one_line, within};
+use crate::reconnect::Supplier;
 use crate::settings::{FETCH_WAIT, Settings};
 
 /// At start-up, one of this many of the newest entries must have the payload's field.
@@ -29,7 +30,10 @@ pub(crate) struct RedisStreams {
 }
 
 impl RedisStreams {
-    pub(crate) async fn connect(client: Client, settings: Settings) -> Result<Self, BoxError> {
+    pub(crate) async fn connect(
+        client: Supplier<Client>,
+        settings: Settings,
+    ) -> Result<Self, BoxError> {
         let fetches = Connection::to(client.clone(), settings.fetch_timeout());
         let consumer = Arc::new(Consumer::new(client, settings));
         fetches.get().await?;

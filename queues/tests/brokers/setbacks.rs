@@ -134,7 +134,7 @@ async fn the_id_and_headers_last_until_a_burial_that_keeps_every_cause(fixture: 
     queue.fail(&last, &error).await.unwrap();
     let buried = fixture.buried().await;
     assert_eq!((buried.id, &*buried.attempts), (first.id(), "2"));
-    assert_eq!(buried.error, "the job cannot succeed: the queue is gone: root cause");
+    assert_eq!(buried.error, "the job cannot succeed: the queue cannot be used: root cause");
 }
 
 async fn a_deploy_that_shortens_the_lease_repeats_nothing(fixture: Fixture) {
@@ -171,5 +171,9 @@ async fn a_worker_whose_queue_is_gone_ends_uncleanly(fixture: Fixture) {
     let mut worker = WorkerProcess::start(&fixture, None, &[("LEASE_MS", "1000")]).await;
     fixture.delete(&fixture.queue).await;
     assert_eq!(worker.exit().await, Some(1));
-    assert!(worker.output().contains("jobs failed: the queue is gone"), "{}", worker.output());
+    assert!(
+        worker.output().contains("jobs failed: the queue cannot be used"),
+        "{}",
+        worker.output()
+    );
 }
