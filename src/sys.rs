@@ -28,11 +28,16 @@ pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> io::Result<u64> {
     u64::try_from(count).map_err(|_| io::ErrorKind::Unsupported.into())
 }
 
-/// A TCP socket's state, as Linux numbers it.
-#[cfg(target_os = "linux")]
+/// A TCP socket's state, as this kernel numbers it.
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
 pub(crate) fn tcp_state(socket: BorrowedFd<'_>) -> io::Result<u8> {
-    // It is the first byte of `tcp_info`.
-    option(socket, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info.to_ne_bytes()[0])
+    #[cfg(target_vendor = "apple")]
+    use libc::TCP_CONNECTION_INFO as TCP_INFO;
+    #[cfg(target_os = "linux")]
+    use libc::TCP_INFO;
+
+    // It is the first byte of either structure.
+    option(socket, libc::IPPROTO_TCP, TCP_INFO).map(|info| info.to_ne_bytes()[0])
 }
 
 #[cfg(target_os = "linux")]

@@ -171,12 +171,17 @@ fn bind(socket: &Socket, address: &SockAddr, unix_mode: Option<u32>) -> io::Resu
         return socket.bind(address);
     };
     // A process that has ended leaves its socket's file behind.
-    if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
-        let probe = Socket::new(address.domain(), Type::STREAM, None)?;
+    // On Darwin a live one with a full queue refuses a stream too, but not a datagram socket: that
+    // is of the wrong type. gVisor refuses every datagram socket.
+    let refuses = |kind| {
+        let probe = Socket::new(address.domain(), kind, None)?;
         probe.set_nonblocking(true)?;
-        if probe.connect(address).is_err_and(|e| e.kind() == io::ErrorKind::ConnectionRefused) {
-            fs::remove_file(path)?;
-        }
+        let error = probe.connect(address).err();
+        io::Result::Ok(error.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused))
+    };
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    if is_socket && refuses(Type::DGRAM)? && refuses(Type::STREAM)? {
+        fs::remove_file(path)?;
     }
     socket.bind(address)?;
     // No client can connect before `listen`, so none gets in under the umask's mode.

@@ -49,8 +49,8 @@ impl Backlog {
     pub(crate) fn ask(io: &dyn Any) -> Option<Self> {
         let Some(stream) = io.downcast_ref::<TcpStream>() else { return Some(Self::default()) };
         let backlog = Self::of_tcp(stream);
-        // A socket that was reset keeps its counts, but has no peer. Its client wants nothing more.
-        if backlog != Some(Self::default()) && stream.peer_addr().is_err() {
+        // A socket that was reset keeps its counts, but its client wants nothing more.
+        if backlog != Some(Self::default()) && was_reset(stream) {
             return Some(Self::default());
         }
         backlog
@@ -86,11 +86,28 @@ impl Backlog {
     }
 }
 
+#[cfg(not(target_vendor = "apple"))]
+fn was_reset(stream: &TcpStream) -> bool {
+    stream.peer_addr().is_err()
+}
+
+/// Darwin names no peer once both sides have sent a FIN, though output may still be on its way.
+#[cfg(target_vendor = "apple")]
+fn was_reset(stream: &TcpStream) -> bool {
+    const CLOSED: u8 = 0;
+
+    match crate::sys::tcp_state(std::os::fd::AsFd::as_fd(stream)) {
+        Ok(state) => state == CLOSED,
+        Err(error) => error.kind() == std::io::ErrorKind::ConnectionReset,
+    }
+}
+
 /// The TCP handshakes of a listening socket.
 #[cfg(target_os = "linux")]
 pub(super) mod handshakes {
     use std::fs::File;
     use std::io::{BufRead, BufReader};
+    use std::net::SocketAddr;
 
     use socket2::{SockFilter, Socket};
 
@@ -113,15 +130,19 @@ pub(super) mod handshakes {
         let _ = listener.detach_filter();
     }
 
-    /// How many have begun on the listener's port, and have not finished.
-    pub(crate) fn count(listener: &Socket) -> Option<usize> {
+    /// How many have begun on this port, and have not finished.
+    ///
+    /// To read the host's table of sockets can take long, so a thread does it. One of tokio's pool
+    /// would stay on, and the stop would take it for the app's.
+    pub(crate) async fn count(address: SocketAddr) -> Option<usize> {
+        let (tell, told) = tokio::sync::oneshot::channel();
+        std::thread::Builder::new().spawn(move || tell.send(read_tables(address))).ok()?;
+        told.await.ok()?
+    }
+
+    fn read_tables(address: SocketAddr) -> Option<usize> {
         const SYN_RECV: &str = "03";
 
-        let address = listener.local_addr().ok()?.as_socket()?;
-        // On loopback a handshake is over by the time that its client hears of it.
-        if address.ip().is_loopback() {
-            return Some(0);
-        }
         let port = format!(":{:04X}", address.port());
         // The IPv4 clients of an IPv6 socket are in the first table.
         let tables = ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"];
@@ -149,7 +170,7 @@ pub(super) mod handshakes {
 
     pub(crate) fn allow_new(_: &Socket) {}
 
-    pub(crate) fn count(_: &Socket) -> Option<usize> {
+    pub(crate) async fn count(_: std::net::SocketAddr) -> Option<usize> {
         None
     }
 }

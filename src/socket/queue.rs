@@ -1,17 +1,18 @@
 //! A listening socket, and how its accept queue is emptied before it closes.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use socket2::Socket;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::accept::{Accepted, Options, Source};
 use super::kernel::{self, handshakes};
-use super::timeouts::{Alarm, KERNEL_CHECK};
+use super::timeouts::{Alarm, KERNEL_CHECK, peer_wait};
 use crate::drain::{Event, Link, LinkKind, State, Status, Until, WorkKind};
 use crate::{Phase, Wait};
 
@@ -37,11 +38,7 @@ enum Stage {
     Serving(Wait),
     /// New clients are ignored, but some are still shaking hands. Such a client has been told that
     /// it is connected, and sends its request. To close now would reset it.
-    Greeting {
-        since: Instant,
-        look_at: Instant,
-        until: Instant,
-    },
+    Greeting(Pin<Box<dyn Future<Output = ()> + Send + Sync>>),
     /// It takes what is in the queue, up to so many connections.
     Sweeping(u32),
     Closed,
@@ -132,15 +129,13 @@ impl<L: Source> Queue<L> {
         {
             self.stage = if self.claim() { self.turn_clients_away() } else { Stage::Closed };
         }
-        if let Stage::Greeting { since, look_at, until } = self.stage
-            && Instant::now() >= look_at
+        if let Stage::Greeting(over) = &mut self.stage
+            && over.as_mut().poll(cx).is_ready()
         {
-            self.stage = self.look_at_handshakes(since, until);
+            self.stage = Stage::Sweeping(MAX_SWEEP);
         }
-        match self.stage {
-            Stage::Greeting { look_at, .. } => self.alarm.ring_by(look_at),
-            Stage::Sweeping(_) if self.has_waiting() == Some(false) => self.stage = Stage::Closed,
-            Stage::Serving(_) | Stage::Sweeping(_) | Stage::Closed => {}
+        if matches!(self.stage, Stage::Sweeping(_)) && self.has_waiting() == Some(false) {
+            self.stage = Stage::Closed;
         }
     }
 
@@ -156,10 +151,8 @@ impl<L: Source> Queue<L> {
             ready!(self.alarm.wait_until(retry_at));
         }
         if !has_room {
-            // Nothing would tell of a queue that its clients have left.
-            if let Stage::Sweeping(_) = self.stage {
-                self.alarm.ring_by(Instant::now() + KERNEL_CHECK);
-            }
+            // Nothing would tell of a client that joins the queue, or leaves it.
+            self.alarm.ring_by(Instant::now() + KERNEL_CHECK);
             return Poll::Pending;
         }
         let Stage::Sweeping(left) = &mut self.stage else {
@@ -191,35 +184,22 @@ impl<L: Source> Queue<L> {
     }
 
     fn turn_clients_away(&mut self) -> Stage {
-        let schedule = self.intake.state().schedule();
-        self.refuses_new =
-            self.source.socket().is_some_and(|socket| handshakes::refuse_new(&socket));
-        let wait = match self.source.socket() {
-            Some(_) if self.refuses_new => schedule.closing_window(),
-            // New handshakes would go on starting, so a wait would gain nothing.
-            Some(_) => return Stage::Sweeping(MAX_SWEEP),
-            None => schedule.idle_wait(),
+        let state = self.intake.state();
+        let Some(socket) = self.source.socket() else {
+            return Stage::Greeting(Box::pin(sleep(state.schedule().idle_wait())));
         };
-        let now = Instant::now();
-        Stage::Greeting { since: now, look_at: now, until: now + wait }
+        self.refuses_new = handshakes::refuse_new(&socket);
+        match socket.local_addr().ok().and_then(|address| address.as_socket()) {
+            Some(address) if self.refuses_new => {
+                Stage::Greeting(Box::pin(outwait_handshakes(address, state.clone())))
+            }
+            // New handshakes would go on starting, so a wait would gain nothing.
+            _ => Stage::Sweeping(MAX_SWEEP),
+        }
     }
 
-    fn look_at_handshakes(&self, since: Instant, until: Instant) -> Stage {
-        let now = Instant::now();
-        let unfinished = self.source.socket().and_then(|socket| handshakes::count(&socket));
-        if unfinished != Some(0) && now < until {
-            // A look reads the host's whole table of sockets, so each pause doubles the wait.
-            let look_at = until.min(now + (now - since).max(KERNEL_CHECK));
-            return Stage::Greeting { since, look_at, until };
-        }
-        for _ in 0..unfinished.unwrap_or(0) {
-            self.intake.state().record(Event::TooLate);
-        }
-        Stage::Sweeping(MAX_SWEEP)
-    }
-
-    /// It is `None` if there is no socket to ask.
-    fn has_waiting(&self) -> Option<bool> {
+    /// Whether a client is in the queue. It is `None` if there is no socket to ask.
+    pub(crate) fn has_waiting(&self) -> Option<bool> {
         self.source.socket().map(|socket| kernel::is_readable(&socket))
     }
 
@@ -239,7 +219,7 @@ impl<L: Source> Queue<L> {
     fn close(&mut self) {
         let is_ours = match self.stage {
             Stage::Serving(_) => self.intake.state().status().is_stopping() && self.claim(),
-            Stage::Greeting { .. } | Stage::Sweeping(_) => true,
+            Stage::Greeting(_) | Stage::Sweeping(_) => true,
             Stage::Closed => false,
         };
         // Closing the socket resets the connections that are still in its queue.
@@ -254,6 +234,26 @@ impl<L: Source> Queue<L> {
         {
             handshakes::allow_new(&socket);
         }
+    }
+}
+
+/// Ends once the handshakes on a port have, and counts those that outlast the closing window.
+async fn outwait_handshakes(address: SocketAddr, state: Arc<State>) {
+    let (schedule, since) = (state.schedule(), Instant::now());
+    let until = since + schedule.closing_window();
+    let last_look = async {
+        loop {
+            let (now, unfinished) = (Instant::now(), handshakes::count(address).await);
+            if unfinished == Some(0) || now >= until {
+                return unfinished;
+            }
+            // A look reads the host's whole table of sockets, so each pause doubles the wait.
+            sleep_until(until.min(now + (now - since).max(KERNEL_CHECK))).await;
+        }
+    };
+    let unfinished = timeout(peer_wait(&schedule), last_look).await;
+    for _ in 0..unfinished.ok().flatten().unwrap_or(0) {
+        state.record(Event::TooLate);
     }
 }
 

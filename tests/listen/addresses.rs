@@ -99,6 +99,18 @@ mod unix {
         assert_fails(server(path(&"f".repeat(120))), &["shorter"]).await;
     }
 
+    /// It refuses connections, as on Darwin one with a full queue does too.
+    #[tokio::test]
+    async fn a_live_socket_that_is_not_accepting_is_not_taken_for_dead() {
+        use socket2::{Domain, SockAddr, Socket, Type};
+
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("socket");
+        let live = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
+        live.bind(&SockAddr::unix(&path).unwrap()).unwrap();
+        assert_fails(server(&path), &["in use"]).await;
+    }
+
     /// An unset variable leaves this, and Linux would make up a name that no client knows.
     #[tokio::test]
     async fn an_empty_path_is_an_error() {

@@ -53,7 +53,12 @@ async fn the_accept_queue_is_swept_whatever_tokio_believes_and_then_the_port_clo
     assert!(listener.accept().now_or_never().is_none());
     let _clients = queue_up(address, 40);
     drain.advance(Phase::Closing);
-    let swept: Vec<_> = std::iter::from_fn(|| listener.accept().now_or_never()).collect();
+    // A thread looks for handshakes first. The runtime still must not run.
+    let mut swept = Vec::new();
+    while listener.local_addr().is_ok() {
+        swept.extend(listener.accept().now_or_never());
+        std::thread::yield_now();
+    }
     assert_eq!(swept.len(), 40);
     assert!(swept.iter().all(|(connection, _)| connection.get_ref().nodelay().unwrap()));
     assert!(listener.local_addr().is_err() && TcpStream::connect(address).await.is_err());
