@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
-use axum::extract::{ConnectInfo, DefaultBodyLimit, Query, State};
-use axum::http::{HeaderMap, Response, StatusCode};
+use axum::extract::{ConnectInfo, DefaultBodyLimit, Query, Request, State};
+use axum::http::{HeaderMap, Method, Response, StatusCode};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Sse};
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Extension, Router};
 use futures_util::{Stream, StreamExt, stream};
 use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
 use tokio::time::sleep;
 use tower_drain::Drain;
 use tower_drain::http::Endless;
@@ -55,6 +56,10 @@ pub fn routes(drain: &Drain) -> Router {
             "/marked/ws",
             get(async |upgrade| (Extension(Endless::new()), plain_websocket(upgrade).await)),
         )
+        .route("/plain/export", get(async |upgrade: WebSocketUpgrade| upgrade.on_upgrade(export)))
+        .route("/plain/push", get(async |upgrade: WebSocketUpgrade| upgrade.on_upgrade(push)))
+        .route("/plain/tunnel", any(tunnel))
+        .route("/marked/tunnel", any(async |it| (Extension(Endless::new()), tunnel(it).await)))
         .route("/plain/spawn", any(plain_spawn))
         .route("/plain/ingest", post(plain_ingest))
         .route("/ingest", post(ingest))
@@ -130,6 +135,31 @@ async fn echo_all(socket: &mut WebSocket) {
     while let Some(Ok(message)) = socket.recv().await {
         let _ = socket.send(message).await;
     }
+}
+
+async fn export(mut socket: WebSocket) {
+    for _ in 0..100 {
+        let _ = socket.send(vec![b'x'; 10_000].into()).await;
+    }
+    let _ = socket.send(Message::Close(None)).await;
+}
+
+async fn push(mut socket: WebSocket) {
+    while socket.send(vec![b'x'; 60_000].into()).await.is_ok() {
+        sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// An upgrade that is no WebSocket. It echoes its input.
+async fn tunnel(request: Request) -> impl IntoResponse {
+    let is_connect = request.method() == Method::CONNECT;
+    tokio::spawn(async move {
+        let upgraded = hyper::upgrade::on(request).await.ok()?;
+        let (mut input, mut output) = tokio::io::split(TokioIo::new(upgraded));
+        tokio::io::copy(&mut input, &mut output).await.ok()
+    });
+    let status = if is_connect { StatusCode::OK } else { StatusCode::SWITCHING_PROTOCOLS };
+    (status, [("upgrade", "echo")])
 }
 
 async fn echo(mut socket: WebSocket, drain: Drain) {

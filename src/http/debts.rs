@@ -40,6 +40,8 @@ pub(crate) enum Flag {
     Moved,
     /// The app has dropped an upload before its end.
     Abandoned,
+    /// An HTTP/1 upload of no stated length has begun. It may end with trailers.
+    Chunked,
     /// A body was cut, so the connection must not end in a way that looks deliberate.
     Broken,
     /// The next response to be flushed switches an HTTP/1 connection to another protocol.
@@ -148,6 +150,10 @@ impl Token {
         Self { debts: debts.clone(), debt }
     }
 
+    pub(crate) fn is_endless(&self) -> bool {
+        self.debt == Debt::Endless
+    }
+
     pub(super) fn change_to(&mut self, debt: Debt) {
         self.debts.add(debt);
         self.debts.settle(std::mem::replace(&mut self.debt, debt));
@@ -181,6 +187,11 @@ pub(crate) struct Owed {
 }
 
 impl Owed {
+    /// Whether the app may still read more of the request's body.
+    pub(super) fn is_uploading(&self) -> bool {
+        self.upload.as_ref().is_some_and(|upload| upload.strong_count() > 0)
+    }
+
     /// Makes both debts lesser ones.
     pub(super) fn excuse(&mut self, debt: Debt) {
         self.response.change_to(debt);
@@ -199,7 +210,13 @@ thread_local!(static TUNNEL: Cell<Option<(Token, Option<Arc<Guard>>)>> = const {
 pub(super) struct Offer(());
 
 impl Offer {
-    pub(super) fn new(token: Token, guard: Option<Arc<Guard>>) -> Self {
+    pub(super) fn new(debts: &Arc<Debts>, guard: Option<Arc<Guard>>, is_endless: bool) -> Self {
+        let debt = match guard {
+            Some(_) if is_endless => Debt::Endless,
+            Some(_) => Debt::Request,
+            None => Debt::Exempt,
+        };
+        let token = Token::new(debts, debt);
         TUNNEL.set(Some((token, guard)));
         Self(())
     }

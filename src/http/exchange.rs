@@ -134,7 +134,9 @@ impl Exchange {
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS
             || (self.info.kind == Kind::Connect && head.status.is_success());
         let is_leaving = !state.status().is_in_service() || self.is_retiring();
-        answer::send_away(head, &self.info, is_leaving && !is_upgrade);
+        // curl and Node give up on an upload at a response that closes, and report success.
+        let is_uploading = self.owed.as_ref().is_some_and(Owed::is_uploading);
+        answer::send_away(head, &self.info, is_leaving && !is_upgrade && !is_uploading);
 
         let notice = if is_upgrade {
             Some(self.upgrade(head, inner, is_marked))
@@ -189,9 +191,8 @@ impl Exchange {
                 debts.set(Flag::Upgrading);
             }
             Some(debts) => {
-                let token =
-                    Token::new(debts, if guard.is_some() { Debt::Request } else { Debt::Exempt });
-                self.extras().tunnel = Some(Offer::new(token, guard.clone()));
+                let offer = Offer::new(debts, guard.clone(), is_endless);
+                self.extras().tunnel = Some(offer);
             }
             None => {}
         }

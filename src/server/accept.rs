@@ -1,12 +1,10 @@
-//! The accept loop, and the limit on connections. It knows nothing of HTTP.
+//! The accept loop. It knows nothing of HTTP.
 
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -14,9 +12,9 @@ use socket2::{SockRef, Socket};
 use tokio::net::{TcpListener, TcpStream};
 #[cfg(unix)]
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::room::{Slot, Slots};
 use crate::drain::Until;
 use crate::socket::accept::{Accepted, Source};
 use crate::socket::queue::Queue;
@@ -44,25 +42,6 @@ pub(super) struct Client {
 /// Starts a task for a client.
 pub(super) type Serve = Box<dyn FnMut(Client) + Send>;
 
-/// A connection's place in its server. Drop it once the socket has closed.
-pub(super) struct Slot(Arc<Slots>);
-
-struct Slots {
-    taken: AtomicUsize,
-    limit: usize,
-    /// Notified when a full server gets room, and when the last connection closes.
-    freed: Notify,
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        let taken = self.0.taken.fetch_sub(1, AcqRel);
-        if taken >= self.0.limit || taken == 1 {
-            self.0.freed.notify_waiters();
-        }
-    }
-}
-
 /// What the accept loops of one server's sockets share.
 pub(super) struct Acceptor {
     drain: Drain,
@@ -85,7 +64,7 @@ impl Acceptor {
         let limit = limit.unwrap_or(by_descriptors);
         Arc::new(Self {
             drain: drain.clone(),
-            slots: Arc::new(Slots { taken: AtomicUsize::new(0), limit, freed: Notify::new() }),
+            slots: Arc::new(Slots::new(limit)),
             closing_limit: limit.max(by_descriptors),
             turn: Mutex::new(Turn { serve, number: 0, warned_at: None }),
         })
@@ -111,7 +90,7 @@ impl Acceptor {
         })
         .await;
         drop(queue);
-        while slots.taken.load(Acquire) > 0 {
+        while slots.taken() > 0 {
             freed.as_mut().await;
             freed.set(slots.freed.notified());
         }
@@ -121,11 +100,16 @@ impl Acceptor {
         let turn = &mut *self.turn.lock();
         let is_closing = self.drain.state().status().reached(Phase::Closing);
         let limit = if is_closing { self.closing_limit } else { self.slots.limit };
-        let has_room = self.slots.taken.load(Acquire) < limit;
-        match queue.poll_accept(cx, has_room) {
+        let has_room = self.slots.taken() < limit;
+        let polled = queue.poll_accept(cx, has_room);
+        // The app may have taken more descriptors than the limit leaves it.
+        let is_stuck = polled.is_pending() && (!has_room || queue.is_failing());
+        if is_stuck && queue.has_waiting() == Some(true) {
+            self.slots.make_room();
+        }
+        match polled {
             Poll::Ready(Some((stream, peer))) => {
-                self.slots.taken.fetch_add(1, AcqRel);
-                let slot = Slot(self.slots.clone());
+                let slot = self.slots.take();
                 (turn.serve)(Client { stream, peer, number: turn.number, slot });
                 turn.number = turn.number.wrapping_add(1);
                 Step::Served
@@ -136,8 +120,8 @@ impl Acceptor {
                 if turn.warned_at.is_none_or(|at| at.elapsed() >= WARNING_PERIOD) {
                     turn.warned_at = Some(Instant::now());
                     crate::log::warn(&format!(
-                        "new clients have to wait, because {limit} connections are open; \
-                         the limit comes from max_connections, or else from ulimit -n"
+                        "new clients have to wait, because {limit} connections are open; idle ones \
+                         are closed to make room, and the limit comes from max_connections, or else from ulimit -n"
                     ));
                 }
                 Step::Full

@@ -232,8 +232,10 @@ impl<S, R, E> Server<S, R, E> {
     }
 
     /// Tells each client to reconnect after about this long, give or take a tenth, so that load
-    /// spreads to new instances. HTTP/2 gets a GOAWAY, and HTTP/1 gets `Connection: close` on its
-    /// next response. [`Endless`](crate::http::Endless) streams are dismissed. By default connections have no age limit.
+    /// spreads to new instances. HTTP/1 gets `Connection: close` on its next response that does not
+    /// overtake its upload. HTTP/2 gets a GOAWAY, which waits up to a tenth more for a moment with no
+    /// stream open. [`Endless`](crate::http::Endless) streams are dismissed. By default connections
+    /// have no age limit.
     pub fn max_connection_age(mut self, age: Duration) -> Self {
         self.settings.limits.max_age = Some(age);
         self.check("max_connection_age", age)

@@ -8,14 +8,17 @@ use std::task::Poll;
 use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::oneshot;
 
 use super::accept::Client;
 use super::app::App;
+use super::cancels::Followed;
 use super::handshake::{Handshake, Peer};
 use super::io::{Accepted, Transport, Wire, as_io};
 use super::lifecycle::{Lifecycle, Limits, Protocol, Step};
 use super::protocols::Protocols;
 use super::service::{Body, Service};
+use super::tunnel::Tunnel;
 use crate::drain::{State, Status, Until};
 use crate::http::debts::{Debts, Flag};
 use crate::http::{DrainService, Exempt, Refuse};
@@ -42,20 +45,26 @@ where
 {
     let Client { stream, peer, number, slot } = client;
     let debts = Debts::new(service.state(), config.limits.expiry(number));
-    let mut lifecycle =
-        Lifecycle::new(Arc::new(Wire::new(debts, stream, peer)), config.limits, number);
+    let wire = Arc::new(Wire::new(debts, stream, peer));
+    let mut lifecycle = Lifecycle::new(wire, config.limits, number, slot);
     // A task is as large as all that it ever keeps across an await, so each part is boxed in turn.
     tokio::spawn(async move {
-        let connection = Box::pin(greet(&mut lifecycle, &config)).await.map(|(io, peer)| {
+        let (opened, mut tunnel) = oneshot::channel();
+        let greeted = Box::pin(greet(&mut lifecycle, &config, opened));
+        let connection = greeted.await.map(|(io, peer)| {
             let service = Service::new(service, &lifecycle.wire, peer);
             let Protocols { http1, http2, .. } = &config.protocols;
-            match lifecycle.protocol {
-                Protocol::Http2 => Hyper::Http2(Box::pin(http2.serve_connection(io, service))),
-                _ => Hyper::Http1(Box::pin(http1.serve_connection(io, service).with_upgrades())),
+            if lifecycle.protocol == Protocol::Http2 {
+                let io = TokioIo::new(Followed::new(io, &lifecycle.wire));
+                return Hyper::Http2(Box::pin(http2.serve_connection(io, service)));
             }
+            let connection = http1.serve_connection(TokioIo::new(io), service);
+            Hyper::Http1(Box::pin(connection.with_upgrades()))
         });
         let served = match connection {
-            Some(Hyper::Http1(mut it)) => drive(&mut lifecycle, it.as_mut(), |_| ()).await,
+            Some(Hyper::Http1(mut it)) => {
+                drive(&mut lifecycle, it.as_mut(), |it| it.graceful_shutdown()).await
+            }
             Some(Hyper::Http2(mut it)) => {
                 drive(&mut lifecycle, it.as_mut(), |it| it.graceful_shutdown()).await
             }
@@ -63,8 +72,7 @@ where
         };
         // hyper refuses a head that is too large without reading the rest.
         lifecycle.may_be_sending |= served.is_some_and(|served| log_error(served).is_none());
-        Box::pin(finish(&mut lifecycle)).await;
-        drop(slot);
+        Box::pin(finish(&mut lifecycle, tunnel.try_recv().ok())).await;
     });
 }
 
@@ -74,7 +82,11 @@ enum Hyper<A, B> {
 }
 
 /// Shakes hands, and reads enough to tell the protocol.
-async fn greet(lifecycle: &mut Lifecycle, config: &Config) -> Option<(TokioIo<Transport>, Peer)> {
+async fn greet(
+    lifecycle: &mut Lifecycle,
+    config: &Config,
+    opened: oneshot::Sender<Arc<Tunnel>>,
+) -> Option<(Transport, Peer)> {
     let (mut io, mut peer) = (Accepted::new(&lifecycle.wire, None), Peer::default());
     if config.handshake.is_needed() {
         lifecycle.protocol = Protocol::Handshake;
@@ -84,7 +96,7 @@ async fn greet(lifecycle: &mut Lifecycle, config: &Config) -> Option<(TokioIo<Tr
     }
     config.handshake.describe_peer(&lifecycle.wire, &mut peer);
 
-    let mut io = Transport::new(io);
+    let mut io = Transport::new(io, opened);
     let mut first = Vec::new();
     let read_first = async {
         first.reserve_exact(FIRST_READ);
@@ -99,7 +111,7 @@ async fn greet(lifecycle: &mut Lifecycle, config: &Config) -> Option<(TokioIo<Tr
     let is_http2 = config.protocols.serves_http2 && first.starts_with(HTTP2_PREFACE);
     lifecycle.protocol = if is_http2 { Protocol::Http2 } else { Protocol::Http1 };
     io.put_back(Bytes::from(first));
-    Some((TokioIo::new(io), peer))
+    Some((io, peer))
 }
 
 /// Polls `future` until it ends, or until the lifecycle ends the connection.
@@ -128,13 +140,16 @@ fn log_error<T>(result: Result<T, impl Into<BoxError>>) -> Option<T> {
     result.map_err(Into::into).inspect_err(|error| log!(debug, %error, "a connection failed")).ok()
 }
 
-async fn finish(lifecycle: &mut Lifecycle) {
+async fn finish(lifecycle: &mut Lifecycle, tunnel: Option<Arc<Tunnel>>) {
     let mut owed = lifecycle.finish();
     let wire = lifecycle.wire.clone();
     let (debts, state) = (&wire.debts, wire.debts.state());
     let upgrade = debts.upgrade.lock().take();
     let is_upgraded = upgrade.is_some();
-    let tunnel = wire.tunnel.lock().upgrade();
+    // Any other is about to close, which makes room as well as anything.
+    if is_upgraded || owed > INITIAL_WINDOW {
+        lifecycle.slot.leave_line();
+    }
     if let (Some(upgrade), Some(tunnel)) = (upgrade, tunnel) {
         tunnel.outlive(&wire, *upgrade, &mut owed).await;
     }

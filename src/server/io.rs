@@ -10,13 +10,14 @@ use std::fmt;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::oneshot;
 
 use super::accept::Stream;
 use super::tunnel::Tunnel;
@@ -38,8 +39,9 @@ pub(super) struct Wire {
     has_heard: AtomicBool,
     /// The FIN is to be sent, and requests from now on are too late.
     is_closed: AtomicBool,
+    /// The offset past which an HTTP/2 client wants nothing, plus one. Zero is no such offset.
+    cancelled_from: AtomicU64,
     pub(super) peer: Mutex<Option<SocketAddr>>,
-    pub(super) tunnel: Mutex<Weak<Tunnel>>,
 }
 
 /// What the kernel said of a socket, as offsets in its input and output.
@@ -72,8 +74,8 @@ impl Wire {
             is_blocked: AtomicBool::new(false),
             has_heard: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
+            cancelled_from: AtomicU64::new(0),
             peer: Mutex::new(peer),
-            tunnel: Mutex::default(),
         }
     }
 
@@ -111,6 +113,15 @@ impl Wire {
     /// Has the next read send the FIN.
     pub(super) fn close(&self) {
         self.is_closed.store(true, Relaxed);
+    }
+
+    /// The offset from which all output, written or not, belongs to streams that were cancelled.
+    pub(super) fn cancelled_from(&self) -> Option<u64> {
+        self.cancelled_from.load(Relaxed).checked_sub(1)
+    }
+
+    pub(super) fn set_cancelled_from(&self, offset: Option<u64>) {
+        self.cancelled_from.store(offset.map_or(0, |offset| offset + 1), Relaxed);
     }
 
     /// If the kernel cannot say what it has sent, all counts as sent here, and the linger waits.
@@ -254,11 +265,13 @@ pub(super) struct Transport {
     /// The input that was read in order to tell the protocol.
     unread: Option<Bytes>,
     is_shut_down: bool,
+    /// Gives a tunnel to the connection's task.
+    opened: Option<oneshot::Sender<Arc<Tunnel>>>,
 }
 
 impl Transport {
-    pub(super) fn new(io: Accepted) -> Self {
-        Self { io, unread: None, is_shut_down: false }
+    pub(super) fn new(io: Accepted, opened: oneshot::Sender<Arc<Tunnel>>) -> Self {
+        Self { io, unread: None, is_shut_down: false, opened: Some(opened) }
     }
 
     pub(super) fn put_back(&mut self, input: Bytes) {
@@ -289,7 +302,11 @@ impl Transport {
         let wire = self.io.wire.clone();
         wire.debts.take(Flag::Upgrading);
         let beneath = Accepted::new(&wire, self.io.wrapper.take());
-        self.io.wrapper = Some(Box::new(Tunnel::open(beneath)));
+        let (tunnel, handle) = Tunnel::open(beneath);
+        self.io.wrapper = Some(Box::new(handle));
+        if let Some(opened) = self.opened.take() {
+            let _ = opened.send(tunnel);
+        }
     }
 }
 

@@ -9,9 +9,9 @@
 //!               move, with a  and the socket   closed, or has     is cut      have had their
 //!               time limit    is empty: FIN    had its time                   time
 //!
-//! Retirement  Unplanned ──▶ Planned ──▶ Queued ──▶ Told
-//!               an age limit, a stop   the moment,  hyper has written the GOAWAY. HTTP/1 says
-//!               or maintenance         or Closing   `Connection: close` from now on
+//! Retirement  Unplanned ──▶ Planned ──▶ Due ──▶ Queued ──▶ Told
+//!               an age limit, a stop   the      no stream is   hyper has written the GOAWAY. HTTP/1
+//!               or maintenance         moment   open, or Closing   says `Connection: close` from now on
 //!
 //! Admission   Open ──▶ CatchingUp ──▶ Over
 //!               the client has had     what had arrived by then has been read. HTTP/1 is over
@@ -28,6 +28,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::io::{Peek, Wire};
+use super::room::Slot;
 use crate::Phase;
 use crate::drain::{Event, Hold, Link, LinkKind, Name, State, Status, Watcher, WorkKind, scatter};
 use crate::http::debts::{Debt, Debts, Flag};
@@ -72,6 +73,8 @@ pub(super) enum Step {
 enum Activity {
     /// A request is running, its upload is being read, or its response has not been written.
     Owing,
+    /// Only a chunked upload is owed, and hyper may be holding back its end.
+    Trailing,
     Endless,
     Exempt,
     /// A handshake or an HTTP/1 head is under way, or nothing has come yet.
@@ -103,7 +106,9 @@ struct Waiting {
 #[derive(Clone, Copy)]
 enum Retirement {
     Unplanned,
-    Planned(Instant),
+    /// An HTTP/2 client is told at a quiet moment between these two, or else at the second.
+    Planned(Instant, Instant),
+    Due(Instant),
     Queued,
     Told(Instant),
 }
@@ -119,6 +124,8 @@ enum Admission {
 #[derive(Default)]
 struct Output {
     owed: u64,
+    /// Where the output stood before the latest poll.
+    before_poll: u64,
     /// Some of it is still in hyper's buffers. This is where the output stood when that began.
     unflushed: Option<u64>,
     /// The last look at the kernel.
@@ -149,6 +156,9 @@ pub(super) struct Lifecycle {
     uploads: Option<Hold>,
     watcher: Watcher,
     alarm: Alarm,
+    /// hyper has been told to close an HTTP/1 connection at the end of its upload.
+    ends_with_upload: bool,
+    pub(super) slot: Slot,
     /// The exit waits for this. It is not in what handlers share, because they may keep that.
     _open: Link,
 }
@@ -162,7 +172,7 @@ impl Limits {
 
 /// What runs around every poll.
 impl Lifecycle {
-    pub(super) fn new(wire: Arc<Wire>, limits: Limits, number: u32) -> Self {
+    pub(super) fn new(wire: Arc<Wire>, limits: Limits, number: u32, slot: Slot) -> Self {
         let debts = wire.debts.clone();
         let state = debts.state();
         Self {
@@ -170,7 +180,10 @@ impl Lifecycle {
             limits,
             number,
             stage: Stage::Open,
-            retirement: debts.expires_at.map_or(Retirement::Unplanned, Retirement::Planned),
+            retirement: debts
+                .expires_at
+                .zip(limits.max_age)
+                .map_or(Retirement::Unplanned, |(at, age)| Retirement::Planned(at, at + age / 10)),
             admission: Admission::Open(Link::new(state, LinkKind::Admitting)),
             output: Output::default(),
             is_quiet: false,
@@ -180,6 +193,8 @@ impl Lifecycle {
             uploads: None,
             watcher: Watcher::new(state),
             alarm: Alarm::default(),
+            ends_with_upload: false,
+            slot,
             _open: Link::new(state, LinkKind::Connection),
             wire,
             debts,
@@ -190,6 +205,7 @@ impl Lifecycle {
     /// after that writes the one, or discards the other.
     #[inline]
     pub(super) fn before_poll(&mut self) {
+        self.output.before_poll = self.wire.written();
         if self.debts.take(Flag::Queued) {
             self.output.unflushed = Some(self.wire.written());
         }
@@ -222,7 +238,7 @@ impl Lifecycle {
         let status = self.watcher.status(cx);
         let has_news = (self.protocol == Protocol::Http1 && self.wire.has_heard())
             || (self.uploads.is_none() && self.debts.owes(Debt::Upload));
-        if self.is_quiet && status.is_in_service() && !has_news {
+        if self.is_quiet && status.is_in_service() && !has_news && !self.slot.is_crowded() {
             return Step::Wait;
         }
         self.decide(status, cx)
@@ -235,7 +251,7 @@ impl Lifecycle {
         self.admission = Admission::Over;
         self.end_uploads();
         self.alarm = Alarm::default();
-        self.output.owed
+        self.owed()
     }
 }
 
@@ -245,14 +261,29 @@ impl Lifecycle {
         self.debts.state()
     }
 
+    /// The offset up to which the output has to arrive.
+    fn owed(&self) -> u64 {
+        self.output.owed.min(self.wire.cancelled_from().unwrap_or(u64::MAX))
+    }
+
+    /// Whether hyper still holds some of a response that is owed.
+    fn has_output(&self) -> bool {
+        (self.debts.owes(Debt::Chunk) || self.output.unflushed.is_some())
+            && self.wire.cancelled_from().is_none()
+    }
+
     fn activity(&self, status: Status) -> Activity {
         let debts = &*self.debts;
         let is_subscribed = debts.owes(Debt::Subscription);
-        if [Debt::Request, Debt::Upload, Debt::Chunk].into_iter().any(|debt| debts.owes(debt))
+        if debts.owes(Debt::Request)
             || (is_subscribed && !status.has_last_call())
-            || self.output.unflushed.is_some()
+            || self.has_output()
         {
             return Activity::Owing;
+        }
+        if debts.owes(Debt::Upload) {
+            let may_trail = debts.is(Flag::Chunked) && !self.ends_with_upload;
+            return if may_trail { Activity::Trailing } else { Activity::Owing };
         }
         if is_subscribed || debts.owes(Debt::Endless) {
             return Activity::Endless;
@@ -271,7 +302,8 @@ impl Lifecycle {
 
     /// How long the client may stay as it is, or `None` if there is no limit.
     fn time_allowed(&self, status: Status, activity: Activity) -> Option<Duration> {
-        let is_closing = status.reached(Phase::Closing);
+        let is_closing =
+            status.reached(Phase::Closing) || (activity == Activity::Idle && self.slot.is_picked());
         let peer_wait = || peer_wait(&self.state().schedule());
         match (activity, self.protocol, self.retirement) {
             (Activity::Owing, ..) => None,
@@ -280,6 +312,7 @@ impl Lifecycle {
                 is_closing.then(|| self.state().schedule().idle_wait())
             }
             _ if is_closing => Some(peer_wait()),
+            (Activity::Trailing, ..) => None,
             (Activity::Greeting, Protocol::Handshake, _) => Some(self.limits.handshake),
             (Activity::Greeting, ..) => Some(self.limits.head),
             // hyper does not poll a stalled stream, so it would never see that it was dismissed.
@@ -288,6 +321,15 @@ impl Lifecycle {
             (Activity::Idle, _, Retirement::Told(_)) => Some(self.limits.head),
             (Activity::Idle, ..) => None,
         }
+    }
+
+    /// Some HTTP/2 clients fail their calls in flight at a GOAWAY, so it waits for a moment with none.
+    /// A stream with no end leaves no such moment.
+    fn is_worth_waiting(&self, activity: Activity) -> bool {
+        self.protocol == Protocol::Http2
+            && activity != Activity::Idle
+            && !self.debts.owes(Debt::Endless)
+            && !self.debts.owes(Debt::Subscription)
     }
 
     fn has_expired(&self) -> bool {
@@ -320,19 +362,26 @@ impl Lifecycle {
         }
         self.follow_uploads(status);
         let activity = self.activity(status);
+        if !matches!(self.stage, Stage::Closed { .. }) {
+            // An HTTP/2 connection also writes for no request.
+            let is_http2 = self.protocol == Protocol::Http2;
+            let answered = if is_http2 { self.output.owed } else { self.wire.written() };
+            let is_in_use = activity != Activity::Idle || answered > self.output.before_poll;
+            self.slot.keep_place(is_in_use, cx.waker());
+        }
         // What another task has done since the poll began needs one more poll.
         if self.debts.is(Flag::Queued) || self.debts.is(Flag::Abandoned) {
             return Step::PollAgain;
         }
         let step = if status.is_cut() {
             self.after_cut(activity)
-        } else if let Some(step) = self.retire(status) {
+        } else if let Some(step) = self.retire(status, activity) {
             step
         } else {
             if status.reached(Phase::Closing) {
                 self.close_admission(activity);
             }
-            self.wait_for_client(status, activity)
+            self.wait_for_client(status, activity, cx)
         };
         self.is_quiet = status.is_in_service()
             && matches!((&self.stage, self.retirement), (Stage::Open, Retirement::Unplanned));
@@ -361,7 +410,7 @@ impl Lifecycle {
     }
 
     /// Tells the client to reconnect, once it is time to.
-    fn retire(&mut self, status: Status) -> Option<Step> {
+    fn retire(&mut self, status: Status, activity: Activity) -> Option<Step> {
         self.plan_retirement(status);
         let now = Instant::now();
         match self.retirement {
@@ -371,11 +420,22 @@ impl Lifecycle {
                 return None;
             }
             _ if status.reached(Phase::Closing) => {}
-            Retirement::Planned(at) if now >= at => {}
-            Retirement::Planned(at) => {
+            _ if self.protocol == Protocol::Http2 && self.slot.is_picked() => {}
+            Retirement::Planned(at, by) if now >= at => {
+                // The flag has the debts watched, so they are read again.
+                self.debts.set(Flag::Retiring);
+                self.retirement = Retirement::Due(by);
+                return Some(Step::PollAgain);
+            }
+            Retirement::Planned(at, _) => {
                 self.alarm.ring_by(at);
                 return None;
             }
+            Retirement::Due(by) if now < by && self.is_worth_waiting(activity) => {
+                self.alarm.ring_by(by);
+                return None;
+            }
+            Retirement::Due(_) => {}
             Retirement::Unplanned => return None,
         }
         self.debts.set(Flag::Retiring);
@@ -408,10 +468,14 @@ impl Lifecycle {
             _ => return,
         };
         self.was_in_service = false;
-        let moment = now + delay / 4 + scatter(delay * 2 / 3, self.number);
+        let at = now + delay / 4 + scatter(delay / 3, self.number);
+        let by = now + delay * 5 / 6 + scatter(delay / 12, self.number);
         self.retirement = match self.retirement {
-            Retirement::Unplanned => Retirement::Planned(moment),
-            Retirement::Planned(at) => Retirement::Planned(at.min(moment)),
+            Retirement::Unplanned => Retirement::Planned(at, by),
+            Retirement::Planned(old_at, old_by) => {
+                Retirement::Planned(at.min(old_at), by.min(old_by))
+            }
+            Retirement::Due(old_by) => Retirement::Due(by.min(old_by)),
             begun => begun,
         };
     }
@@ -447,7 +511,7 @@ impl Lifecycle {
         }
     }
 
-    fn wait_for_client(&mut self, status: Status, activity: Activity) -> Step {
+    fn wait_for_client(&mut self, status: Status, activity: Activity, cx: &Context<'_>) -> Step {
         if let Stage::Closed { until } = self.stage {
             return self.wait_after_fin(until);
         }
@@ -459,6 +523,7 @@ impl Lifecycle {
         // the notice gets no more than the time to the cut.
         let progress = match activity {
             Activity::Greeting => self.wire.written(),
+            Activity::Trailing => self.wire.read(),
             Activity::Endless => status.has_notice_of_cut().into(),
             _ => self.output.owed,
         };
@@ -472,7 +537,13 @@ impl Lifecycle {
             return Step::Wait;
         }
         let peek = self.wire.peek();
+        if activity == Activity::Trailing {
+            // hyper closes now if it has had the trailers, and else when the upload ends.
+            self.ends_with_upload = peek.arrived == self.wire.read();
+            return if self.ends_with_upload { Step::GoAway } else { self.start_waiting(reason) };
+        }
         if self.note_reading(status, activity, peek) {
+            self.slot.keep_place(true, cx.waker());
             return self.start_waiting(reason);
         }
         self.close(activity, peek)
@@ -491,11 +562,15 @@ impl Lifecycle {
         let is_http2 = self.protocol == Protocol::Http2;
         let last = self.output.peek.replace(peek);
         // After the last of a response has been sent, the client gets one more wait to act on it.
-        let is_undelivered =
-            |peek: Peek| activity == Activity::Idle && peek.sent < self.output.owed;
+        let owed = self.owed();
+        let is_undelivered = |peek: Peek| activity == Activity::Idle && peek.sent < owed;
         if is_undelivered(peek) || last.is_some_and(is_undelivered) {
             // An HTTP/1 client that is still reading has no other request on the way.
-            if !is_http2 && is_undelivered(peek) && peek.arrived == self.wire.read() {
+            if !is_http2
+                && is_undelivered(peek)
+                && peek.arrived == self.wire.read()
+                && status.reached(Phase::Closing)
+            {
                 self.admission = Admission::Over;
             }
             return true;
@@ -560,7 +635,7 @@ impl Lifecycle {
             return Step::Wait;
         }
         let (debts, state) = (&self.debts, self.state());
-        let has_output = debts.owes(Debt::Chunk) || self.output.unflushed.is_some();
+        let has_output = self.has_output();
         let has_unread = matches!(activity, Activity::Greeting | Activity::Idle)
             && self.protocol != Protocol::Http2
             && !self.wire.is_closed()
@@ -575,7 +650,7 @@ impl Lifecycle {
         } else if has_unread {
             state.record_cut(Some(UNREAD));
         }
-        if activity == Activity::Owing {
+        if matches!(activity, Activity::Owing | Activity::Trailing) {
             self.output = Output::default();
         }
         if !matches!(activity, Activity::Greeting | Activity::Idle) {

@@ -19,8 +19,9 @@ const KEEPALIVE_RANGE: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(9 * 60 * 60);
 
 impl<S, R, E> Server<S, R, E> {
-    /// Stops accepting while this many connections are open. New clients wait in the accept queue,
-    /// and a stop still serves them. The default is a little under the limit on descriptors.
+    /// Stops accepting while this many connections are open. New clients wait in the accept queue
+    /// while the longest idle connections are closed, and a stop still serves them. The default is
+    /// a little under the limit on descriptors.
     pub fn max_connections(mut self, limit: usize) -> Self {
         if limit == 0 {
             return self

@@ -7,6 +7,7 @@ mod accept;
 mod address;
 mod app;
 mod builder;
+mod cancels;
 mod connection;
 #[cfg(feature = "tonic")]
 mod grpc;
@@ -15,10 +16,12 @@ mod io;
 mod lifecycle;
 mod listen;
 mod protocols;
+mod room;
 mod service;
 #[cfg(feature = "tls")]
 mod tls;
 mod tunnel;
+mod upload;
 mod websocket;
 
 pub use self::address::Bind;

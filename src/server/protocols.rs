@@ -1,13 +1,14 @@
 //! hyper's settings for HTTP/1 and HTTP/2, and the executor of HTTP/2's streams.
 
 use std::future::pending;
+use std::sync::Arc;
 
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
-use crate::drain::Until;
+use crate::drain::{Event, Until};
 use crate::http::debts::take_offer;
-use crate::{BoxError, Wait};
+use crate::{BoxError, Phase, Wait};
 
 /// hyper's builders, which [`Server::hyper`](super::Server::hyper) lends out.
 #[derive(Debug)]
@@ -72,7 +73,12 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executo
                 () = task => {}
                 () = Wait::new(state, Until::CUT) => {}
             }
-            drop((guard, token));
+            if token.is_endless()
+                && state.status().reached(Phase::Closing)
+                && let Some(mut guard) = guard.and_then(Arc::into_inner)
+            {
+                guard.mark(Event::Dismissed);
+            }
         });
     }
 }

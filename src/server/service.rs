@@ -3,28 +3,26 @@
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Waker, ready};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
 /// The body of the requests that an [`App`] gets. It is the same type as `axum::body::Body`.
 pub use axum_core::body::Body;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, Version};
-use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 
 use super::app::App;
 use super::handshake::Peer;
 use super::io::Wire;
+use super::upload::Upload;
 use crate::BoxError;
 use crate::drain::{Event, describe_error};
-use crate::http::debts::{Debt, Flag, Owed, Token};
+use crate::http::debts::{Debt, Owed, Token};
 use crate::http::{
     Answer, DrainService, Exempt, Pooled, Refuse, ResponseBody, ResponseFuture, plain_text,
 };
 use crate::route::Oneshot;
-use crate::sync::Mutex;
 
 /// Only the connection's task calls it, so the app is not cloned for each request.
 pub(super) struct Service<S, R, E>(RefCell<Inner<S, R, E>>);
@@ -51,10 +49,10 @@ impl<S: App, R: Refuse<Body>, E: Exempt<Body>> hyper::service::Service<Request<I
     #[inline]
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         let inner = &mut *self.0.borrow_mut();
-        let mut upload = None;
+        let (mut upload, version) = (None, request.version());
         let mut request = request.map(|body| match http_body::Body::is_end_stream(&body) {
             true => Body::empty(),
-            false => Upload::wrap(body, &inner.wire, &mut upload),
+            false => Upload::wrap(body, version, &inner.wire, &mut upload),
         });
         inner.wire.claim_input();
         if inner.wire.is_closed() {
@@ -136,59 +134,4 @@ impl<S: App, R, E> Inner<S, R, E> {
 fn failed(error: BoxError) -> Response<Bytes> {
     log!(error, "the app cannot take requests: {}", describe_error(&*error));
     plain_text(StatusCode::INTERNAL_SERVER_ERROR, "")
-}
-
-/// A request's body. It is a debt until it has been read or dropped, whatever became of the response.
-struct Upload {
-    body: Incoming,
-    wire: Arc<Wire>,
-    /// The exchange can excuse it.
-    token: Option<Arc<Mutex<Token>>>,
-}
-
-impl Upload {
-    fn wrap(body: Incoming, wire: &Arc<Wire>, shared: &mut Option<Weak<Mutex<Token>>>) -> Body {
-        let token = Arc::new(Mutex::new(Token::new(&wire.debts, Debt::Upload)));
-        *shared = Some(Arc::downgrade(&token));
-        Body::new(Self { body, wire: wire.clone(), token: Some(token) })
-    }
-}
-
-impl http_body::Body for Upload {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
-        // If the response came first, hyper signals no end until the connection's next request.
-        if self.token.is_none() && self.body.is_end_stream() {
-            return Poll::Ready(None);
-        }
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        let has_more =
-            matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !self.body.is_end_stream();
-        if !has_more && self.token.is_some() {
-            self.wire.claim_input();
-            self.token = None;
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        if self.token.is_some() {
-            self.wire.debts.set(Flag::Abandoned);
-        }
-    }
 }

@@ -41,14 +41,12 @@ const WRITE: usize = 1;
 pub(super) struct Handle(Arc<Tunnel>);
 
 impl Tunnel {
-    pub(super) fn open(io: Accepted) -> Handle {
-        let wire = io.wire.clone();
-        let is_websocket = wire.debts.upgrade.lock().as_ref().is_some_and(|it| it.is_websocket);
+    pub(super) fn open(io: Accepted) -> (Arc<Self>, Handle) {
+        let is_websocket = io.wire.debts.upgrade.lock().as_ref().is_some_and(|it| it.is_websocket);
         let websocket = is_websocket.then(WebSocket::default);
         let shared = Shared { io, websocket, wakers: [None, None], is_ended: false };
         let tunnel = Arc::new(Self { shared: Mutex::new(shared), dropped: Notify::new() });
-        *wire.tunnel.lock() = Arc::downgrade(&tunnel);
-        Handle(tunnel)
+        (tunnel.clone(), Handle(tunnel))
     }
 
     /// Waits until the handler drops the connection, and ends it for the handler when time is up.
@@ -59,7 +57,7 @@ impl Tunnel {
             upgrade.guard.as_ref().map_or(wire.debts.state(), |guard| guard.state()).clone();
         let dismissed = async {
             match &upgrade {
-                Upgrade { is_websocket: true, is_endless: true, .. } => {
+                Upgrade { is_endless: true, .. } => {
                     let mut dismissed = Dismissed::new(&state);
                     dismissed.leave_by(wire.debts.expires_at);
                     dismissed.await;
@@ -75,8 +73,8 @@ impl Tunnel {
         tokio::select! {
             biased;
             () = self.dropped.notified() => {
-                if let Some(websocket) = &self.shared.lock().websocket && !upgrade.is_endless {
-                    *owed = websocket.answered_through.max(*owed);
+                if !upgrade.is_endless {
+                    *owed = self.shared.lock().owed_by_handler(&upgrade).max(*owed);
                 }
                 return;
             }
@@ -84,15 +82,16 @@ impl Tunnel {
             () = Wait::new(&state, Until::CUT) => {}
             () = Wait::new(wire.debts.state(), Until::CUT) => {}
         }
-        if !upgrade.is_websocket {
-            return self.end();
+        if upgrade.is_websocket {
+            self.close_websocket(&state).await;
         }
-        self.close_websocket(&state).await;
-        let websocket = self.shared.lock().websocket.take().unwrap_or_default();
+        self.end();
+        let websocket = self.shared.lock().websocket.take();
         let Some(mut guard) = upgrade.guard.and_then(Arc::into_inner) else { return };
         if upgrade.is_endless {
             return guard.mark(Event::Dismissed);
         }
+        let Some(websocket) = websocket else { return };
         state.record_unmarked(&upgrade.name);
         if !websocket.has_lost_nothing() {
             return guard.mark_lost();
@@ -140,6 +139,16 @@ impl Tunnel {
 }
 
 impl Shared {
+    /// How far the output of a handler that has ended has to arrive. That is all of it, unless the
+    /// handler gave up on a write or sent its client away. Then it is the answers.
+    fn owed_by_handler(&self, upgrade: &Upgrade) -> u64 {
+        let (wire, websocket) = (&self.io.wire, self.websocket.as_ref());
+        let is_excused = upgrade.guard.is_none()
+            || wire.is_blocked()
+            || websocket.is_some_and(WebSocket::has_sent_away);
+        if is_excused { websocket.map_or(0, |it| it.answered_through) } else { wire.written() }
+    }
+
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;

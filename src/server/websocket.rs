@@ -11,6 +11,8 @@ use super::io::Accepted;
 
 /// A Close frame with the code 1001.
 const GOING_AWAY: &[u8] = b"\x88\x02\x03\xe9";
+/// The codes for going away, and for a restart.
+const SENDS_AWAY: [u16; 2] = [1001, 1012];
 const CLOSE: u8 = 8;
 const LAST_FRAGMENT: u8 = 0x80;
 const MASKED: u8 = 0x80;
@@ -24,6 +26,7 @@ pub(super) struct WebSocket {
     is_blocked: bool,
     /// The client's last message has not been followed by one of ours.
     is_unanswered: bool,
+    has_spoken: bool,
     has_spoken_in_stop: bool,
     /// The message that is going out is the first since the client's last.
     is_answering: bool,
@@ -46,6 +49,7 @@ impl WebSocket {
             bytes = &bytes[self.input.follow(bytes)..];
             if self.input.is_data() {
                 self.is_unanswered = true;
+                self.has_spoken = true;
                 self.has_spoken_in_stop |= is_stopping;
             }
         }
@@ -55,10 +59,16 @@ impl WebSocket {
         self.input.has_closed
     }
 
-    /// Whether the client was closed properly, and can have been waiting for nothing.
+    /// Whether the client can have been waiting for nothing. One that has spoken has to have been
+    /// closed properly too, or the answer may have had more to it.
     pub(super) fn has_lost_nothing(&self) -> bool {
         let is_closed = self.closing == Closing::Sent || self.output.has_closed;
-        is_closed && !self.is_unanswered && !self.has_spoken_in_stop
+        !self.has_spoken || (is_closed && !self.is_unanswered && !self.has_spoken_in_stop)
+    }
+
+    /// Whether the handler's own Close has told the client to go elsewhere.
+    pub(super) fn has_sent_away(&self) -> bool {
+        SENDS_AWAY.contains(&self.output.close_code)
     }
 
     pub(super) fn go_away(&mut self) {
@@ -145,6 +155,9 @@ struct Frames {
     mask_length: u64,
     is_in_message: bool,
     has_closed: bool,
+    /// The first two bytes of the Close's payload, and how many of them have passed.
+    close_code: u16,
+    code_length: u8,
 }
 
 /// What the next byte is.
@@ -206,6 +219,11 @@ impl Frames {
                     0 => Part::Rest(length.saturating_add(self.mask_length)),
                     bytes_left => Part::LongLength { bytes_left, length },
                 }
+            }
+            Part::Rest(left) if self.has_closed && self.code_length < 2 => {
+                self.close_code = self.close_code << 8 | u16::from(byte);
+                self.code_length += 1;
+                Part::Rest(left - 1)
             }
             Part::Rest(left) => {
                 count = bytes.len().min(usize::try_from(left).unwrap_or(usize::MAX));

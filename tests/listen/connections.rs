@@ -32,6 +32,8 @@ async fn at_the_limit_a_client_waits_until_another_leaves() {
         assert_waits(&next, &mut first).await;
         drop(second);
         assert_eq!(read_response(&mut next).await.unwrap().0, 200);
+        // An idle one would be closed to make room.
+        send(&mut next, "/slow?ms=999999").await;
         second = next;
     }
     assert_eq!(log.lines("2 connections are open").len(), 1);
@@ -77,6 +79,46 @@ async fn by_default_the_limit_is_a_little_under_that_on_descriptors() {
         assert_eq!(read_response(client).await.unwrap().0, 200);
     }
     assert_waits(&clients.pop().unwrap(), &mut clients[0]).await;
+}
+
+/// The app's own files and pools can take more than the limit leaves them.
+#[tokio::test]
+#[cfg(unix)]
+async fn with_no_descriptor_free_an_idle_connection_is_closed_too() {
+    use crate::support::alone;
+
+    if !alone::is_child() {
+        return alone::assert_passes(&mut alone::command(r#"ulimit -n 64 && exec "$@""#));
+    }
+    let address = start(server(ANY_PORT)).await;
+    let mut idle = open(address, "/").await;
+    assert_eq!(read_response(&mut idle).await.unwrap().0, 200);
+    let mut files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    files.pop();
+    let mut waiting = open(address, "/livez").await;
+    assert_eq!(read_response(&mut waiting).await.unwrap().0, 200);
+}
+
+/// A client can hold back the last packet of its handshake, as HAProxy's `tcp-smart-connect` does.
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn a_handshake_on_loopback_that_ends_after_the_close_is_served() {
+    use crate::support::Kind;
+
+    for kind in [Kind::Own, Kind::Stock] {
+        let shutdown = shutdown(60);
+        let address = kind.serve(&shutdown, ANY_PORT).await;
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        SockRef::from(&socket).set_tcp_quickack(false).unwrap();
+        let mut client = socket.connect(address).await.unwrap();
+        shutdown.stop("test");
+        tokio::time::sleep(Duration::from_millis(30)).await;
+        send(&mut client, "/").await;
+        let answer = read_response(&mut client).await.map(|(status, _)| status);
+        assert_eq!(answer.map_err(|error| error.kind()), Ok(200), "{kind:?}");
+        drop(client);
+        assert!(stop(&shutdown).await.is_clean());
+    }
 }
 
 #[tokio::test]

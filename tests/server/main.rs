@@ -3,16 +3,20 @@
 mod arrivals;
 mod browser;
 mod call;
+mod cancels;
 #[path = "../common/mod.rs"]
 mod common;
+mod goaways;
 mod grpc;
 mod limits;
 mod maintenance;
 mod responses;
 mod restarts;
 mod rig;
+mod room;
 mod start;
 mod streams;
 mod subscriptions;
+mod tunnels;
 mod uploads;
 mod websockets;

@@ -42,7 +42,10 @@ pub fn with_floods(rig: &Rig) -> Router {
     rig.app().route("/flood", get(events)).route("/ws-flood", any(socket))
 }
 
-async fn websocket_over_http2(rig: &Rig, path: &str) -> (h2::SendStream<Bytes>, h2::RecvStream) {
+pub async fn websocket_over_http2(
+    rig: &Rig,
+    path: &str,
+) -> (h2::SendStream<Bytes>, h2::RecvStream) {
     let mut client = rig.http2().await;
     until(async || client.is_extended_connect_protocol_enabled()).await;
     let request = Request::connect(format!("http://test{path}"))

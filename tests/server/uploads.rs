@@ -9,8 +9,8 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tower_drain::{Budget, Phase};
 
-use crate::common::client::{read_response, send};
-use crate::common::soon;
+use crate::common::client::{read_head, read_response, send};
+use crate::common::{soon, until};
 use crate::rig::{Io, Rig, Setup, brisk, cut_names, everywhere, hasty, ms, on_both_runtimes};
 
 /// `/late` answers at once, and reads on in a plain task. The head's timeout is short.
@@ -126,5 +126,83 @@ fn the_task_that_read_a_long_upload_gets_time_to_store_it() {
         sleep(ms(1500)).await;
         client.write_all(b"x").await.unwrap();
         assert_eq!(soon(events.recv()).await, Some("stored"));
+    });
+}
+
+/// curl and Node stop sending at a response that says `Connection: close`.
+#[test]
+fn a_response_does_not_close_the_connection_while_its_upload_is_being_read() {
+    let check = async |rig: &Rig, mut client: Io| {
+        begin_post(&mut client, "/ingest", 2, 1).await;
+        let head = read_head(&mut client).await.unwrap();
+        assert!(head.starts_with("http/1.1 202") && !head.contains("connection:"), "{head}");
+        client.write_all(b"x").await.unwrap();
+        rig.in_flight(0).await;
+        // Nothing reads this one.
+        begin_post(&mut client, "/deny", 2, 1).await;
+        assert!(read_head(&mut client).await.unwrap().contains("connection: close"));
+    };
+    on_both_runtimes(async |setup| {
+        let rig = Rig::start(setup, brisk().delay(ms(30_000)).grace(ms(80_000))).await;
+        let maintenance = rig.drain.maintenance("compacting");
+        check(&rig, rig.connect().await).await;
+        drop(maintenance);
+        rig.stop_until(Phase::LameDuck).await;
+        check(&rig, rig.connect().await).await;
+
+        let rig = Rig::start_with(setup, brisk(), |server| server.max_connection_age(ms(1))).await;
+        let client = rig.connect().await;
+        // The server has met the age of this client by the time that it has met that of another.
+        let mut other = rig.connect().await;
+        until(async || {
+            send(&mut other, "/slow?ms=20").await;
+            read_head(&mut other).await.unwrap().contains("connection: close")
+        })
+        .await;
+        check(&rig, client).await;
+    });
+}
+
+async fn begin_chunked(rig: &Rig) -> Io {
+    let mut client = rig.connect().await;
+    let start =
+        b"POST /late HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n";
+    client.write_all(start).await.unwrap();
+    assert_eq!(read_response(&mut client).await.unwrap().0, 200);
+    client
+}
+
+#[test]
+fn an_upload_whose_trailers_follow_its_response_ends_whole() {
+    const REST: &[u8] = b"2\r\nxx\r\n0\r\nx-sum: 1\r\n\r\n";
+    everywhere(async |setup| {
+        let (rig, mut lengths) = start(setup, brisk()).await;
+        let mut leaving = begin_chunked(&rig).await;
+        leaving.write_all(REST).await.unwrap();
+        leaving.shutdown().await.unwrap();
+        assert_eq!(soon(lengths.recv()).await, Some(Some(3)));
+
+        let (mut early, mut late) = (begin_chunked(&rig).await, begin_chunked(&rig).await);
+        early.write_all(REST).await.unwrap();
+        rig.shutdown.stop("test");
+        assert_eq!(soon(lengths.recv()).await, Some(Some(3)));
+        // This one has been silent for as long, and is not taken for whole.
+        sleep(ms(300)).await;
+        late.write_all(REST).await.unwrap();
+        assert_eq!(soon(lengths.recv()).await, Some(Some(3)));
+        rig.expect_clean().await;
+    });
+}
+
+#[test]
+fn a_chunked_upload_that_breaks_off_or_stalls_does_not_look_whole() {
+    on_both_runtimes(async |setup| {
+        let (rig, mut lengths) = start(setup, hasty()).await;
+        let (mut leaving, _stalled) = (begin_chunked(&rig).await, begin_chunked(&rig).await);
+        leaving.write_all(b"0\r\nx-sum: 1\r\n").await.unwrap();
+        drop(leaving);
+        assert_eq!(soon(lengths.recv()).await, Some(None));
+        assert_eq!(cut_names(&rig.report().await), ["request not read"]);
+        assert_eq!(soon(lengths.recv()).await, Some(None));
     });
 }

@@ -1,7 +1,7 @@
 //! WebSockets whose handlers know nothing of the drain, which the server closes itself.
 
 use axum::Extension;
-use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::routing::get;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
@@ -10,7 +10,9 @@ use tower_drain::{Budget, Drain, Phase};
 
 use crate::common::client::upgrade;
 use crate::common::{Log, soon};
-use crate::rig::{Io, Rig, Setup, brief, brisk, cut_names, everywhere, on_both_runtimes};
+use crate::rig::{
+    Io, Rig, Setup, brief, brisk, cut_names, everywhere, hasty, ms, on_both_runtimes,
+};
 use crate::streams::HI;
 
 const GOING_AWAY: (u8, &[u8]) = (0x88, b"\x03\xe9");
@@ -181,17 +183,13 @@ fn a_marked_websocket_is_closed_at_once_even_if_its_handler_never_looks() {
 fn the_close_comes_between_two_messages() {
     everywhere(async |setup| {
         let sizes = [0, 125, 126, 65_535, 65_536, 300_000];
-        let rig = start_with(
-            setup,
-            brisk().closing(crate::rig::ms(2000)),
-            move |mut socket, _| async move {
-                for size in sizes.into_iter().cycle() {
-                    if socket.send(Message::Binary(vec![0x88; size].into())).await.is_err() {
-                        return;
-                    }
+        let rig = start_with(setup, brisk().closing(ms(2000)), move |mut socket, _| async move {
+            for size in sizes.into_iter().cycle() {
+                if socket.send(Message::Binary(vec![0x88; size].into())).await.is_err() {
+                    return;
                 }
-            },
-        )
+            }
+        })
         .await;
         let mut client = open(&rig, "/marked").await;
         for (nth, size) in sizes.into_iter().cycle().enumerate() {
@@ -256,5 +254,62 @@ fn a_client_that_floods_and_ignores_the_close_does_not_hold_the_stop() {
         let (mut client, flood) = (open(&rig, "/marked").await, HI.repeat(8000));
         tokio::spawn(async move { while client.write_all(&flood).await.is_ok() {} });
         rig.expect_clean().await;
+    });
+}
+
+#[test]
+fn what_a_handler_wrote_before_it_ended_is_owed() {
+    let late = async |setup| {
+        let rig = Rig::start(setup, brisk()).await;
+        let mut client = open(&rig, "/plain/export").await;
+        rig.in_flight(0).await;
+        rig.shutdown.stop("test");
+        let ended = tokio::time::timeout(ms(2000), rig.shutdown.run()).await;
+        assert!(ended.is_err(), "the process would have exited");
+        client.write_all(PONG).await.unwrap();
+        for _ in 0..100 {
+            assert_eq!(frame(&mut client).await.1.len(), 10_000);
+        }
+        assert_eq!(frame(&mut client).await.0, CLOSE[0]);
+        drop(client);
+        rig.expect_clean().await;
+    };
+    let never = async |setup| {
+        let rig = Rig::start(setup, hasty()).await;
+        let _stalled = open(&rig, "/plain/export").await;
+        rig.in_flight(0).await;
+        assert_eq!(cut_names(&rig.report().await), ["response not delivered"]);
+    };
+    everywhere(async |setup| _ = tokio::join!(late(setup), never(setup)));
+}
+
+#[test]
+fn a_handler_that_says_that_it_is_going_away_owes_a_stalled_client_nothing() {
+    on_both_runtimes(async |setup| {
+        let rig = start_with(setup, brisk(), async |mut socket, drain| {
+            socket.send(vec![0; 600 << 10].into()).await.unwrap();
+            drain.dismissed().await;
+            let goodbye = CloseFrame { code: close_code::AWAY, reason: "restarting".into() };
+            socket.send(Message::Close(Some(goodbye))).await.unwrap();
+        })
+        .await;
+        let _stalled = open(&rig, "/plain").await;
+        rig.expect_clean().await;
+    });
+}
+
+#[test]
+fn a_stalled_client_of_a_plain_websocket_has_lost_nothing_unless_it_has_spoken() {
+    everywhere(async |setup| {
+        let rig = start_with(setup, brief(), async |mut socket, _| {
+            socket.recv().await;
+            while socket.send(vec![0; 64 << 10].into()).await.is_ok() {}
+        })
+        .await;
+        let (_silent, mut asking) = (open(&rig, "/plain/push").await, open(&rig, "/plain").await);
+        asking.write_all(HI).await.unwrap();
+        frame(&mut asking).await;
+        let report = rig.report().await;
+        assert_eq!((cut_names(&report), report.dismissed()), (vec!["GET /plain"], 1));
     });
 }
