@@ -50,6 +50,7 @@ pub fn routes(drain: &Drain) -> Router {
         .route("/download", get(download).post(download))
         .route("/exempt/download", get(download))
         .route("/healthz", get("healthy\n"))
+        .route("/ready", get("the order is ready\n"))
         .route("/plain/events", get(plain_events))
         .route("/plain/ws", get(plain_websocket))
         .route(
@@ -69,6 +70,7 @@ pub fn routes(drain: &Drain) -> Router {
             get(async || (Extension(Endless::new()), Sse::new(ticks(Duration::from_millis(100))))),
         )
         .route("/feed", get(feed).layer(CompressionLayer::new()))
+        .route("/comments", get(comments))
         .route("/poll", get(long_poll))
         .route(
             "/ws",
@@ -112,6 +114,11 @@ async fn feed(State(drain): State<Drain>) -> impl IntoResponse {
     let lines = Body::from_stream(ticks(Duration::from_millis(10)).map(line));
     let response: Response<_> = ([("content-type", "application/x-ndjson")], lines).into_response();
     Endless::wrap(&drain, response)
+}
+
+async fn comments() -> impl IntoResponse {
+    let lines = ticks(Duration::from_millis(100)).map(|tick| tick.map(|_| ": ping\n"));
+    (Extension(Endless::new()), [("content-type", "text/event-stream")], Body::from_stream(lines))
 }
 
 async fn long_poll(State(drain): State<Drain>) -> StatusCode {

@@ -12,7 +12,7 @@
 //! | `DRILL_ADDRESS` | is listened on, in place of `PORT` |
 //! | `DRILL_CHAIN`, `DRILL_KEY` | are PEM files to serve TLS from |
 //! | `DRILL_HTTP2_WEBSOCKETS` | `1` offers WebSockets over HTTP/2 |
-//! | `DRILL_PROBES` | `failing` gives the app probes of its own that fail, and `guarded` a fallback that says 401 |
+//! | `DRILL_PROBES` | gives the app `failing` probes, a `guarded` fallback, a `broken` or `picky` middleware, or a `wild` route |
 //! | `DRILL_RESTART_MS` | limits the wait for the new process in a restart in place |
 //! | `DRILL_READY_FILE` | fails readiness while there is no such file |
 //! | `DRILL_ADMIN` | `serve` or `plain` adds an admin server on `ADMIN_PORT`, run in that way |
@@ -177,6 +177,16 @@ fn with_probes(app: Router) -> Router {
             .route("/readyz", get(StatusCode::SERVICE_UNAVAILABLE))
             .route("/livez", get(StatusCode::INTERNAL_SERVER_ERROR)),
         "guarded" => app.fallback(StatusCode::UNAUTHORIZED),
+        "broken" => app
+            .route("/readyz", get("ready\n"))
+            .layer(from_fn(async |_: Request, _: Next| StatusCode::INTERNAL_SERVER_ERROR)),
+        "picky" => app.route("/readyz", get(StatusCode::SERVICE_UNAVAILABLE)).layer(from_fn(
+            async |request: Request, next: Next| match request.headers().get("host") {
+                Some(host) if host == "drill" => Ok(next.run(request).await),
+                _ => Err(StatusCode::MISDIRECTED_REQUEST),
+            },
+        )),
+        "wild" => app.route("/{name}", get(StatusCode::INTERNAL_SERVER_ERROR)),
         _ => app,
     }
 }

@@ -1,5 +1,7 @@
 //! Streams are closed a few at a time, so their clients do not all reconnect at once.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::atomic::AtomicU32;
@@ -18,7 +20,7 @@ use crate::sync::{Arc, Mutex};
 ///
 /// # Cancel safety
 ///
-/// Dropping it loses nothing: a new one gets another moment in the same window.
+/// Dropping it loses nothing: a new one gets a moment in the same window.
 #[must_use = "futures do nothing unless awaited"]
 pub struct Dismissed {
     link: Link,
@@ -38,7 +40,8 @@ enum Step {
     },
     /// It has its moment, and leaves sooner only if there is no time left to spread streams out.
     Booked {
-        moment: Timer,
+        moment: Instant,
+        timer: Timer,
         notice: Wait,
     },
     /// It has no mark, so it stays for as long as it can.
@@ -80,7 +83,7 @@ impl Dismissed {
 
     pub(crate) fn at_last_call(state: &Arc<State>) -> Self {
         let step = Step::Unmarked(Wait::new(state, Until::Status(Status::has_last_call)));
-        Self { step, ..Self::new(state) }
+        Self { link: Link::new(state, LinkKind::Stream), step, expiry: Timer::default() }
     }
 
     pub(crate) fn leave_by(&mut self, moment: Option<Instant>) {
@@ -100,9 +103,14 @@ impl Future for Dismissed {
             return Poll::Ready(());
         }
         let notice = || Wait::new(state, Until::Phase(Phase::Cancelling));
-        let book = || match state.book_departure().map(Timer::at) {
-            Some(moment) if moment.is_running() => Step::Booked { moment, notice: notice() },
-            _ => Step::Due,
+        let book = || {
+            let moment = state.book_departure().filter(|&moment| moment > Instant::now());
+            match moment.map(|moment| (moment, Timer::at(moment))) {
+                Some((moment, timer)) if timer.is_running() => {
+                    Step::Booked { moment, timer, notice: notice() }
+                }
+                _ => Step::Due,
+            }
         };
         loop {
             *step = match step {
@@ -121,8 +129,8 @@ impl Future for Dismissed {
                     }
                     book()
                 }
-                Step::Booked { moment, notice } => {
-                    if moment.poll(cx).is_pending() {
+                Step::Booked { timer, notice, .. } => {
+                    if timer.poll(cx).is_pending() {
                         ready!(Pin::new(notice).poll(cx));
                     }
                     Step::Due
@@ -133,6 +141,18 @@ impl Future for Dismissed {
                 }
                 Step::Due => return Poll::Ready(()),
             };
+        }
+    }
+}
+
+impl Drop for Dismissed {
+    fn drop(&mut self) {
+        let state = self.link.state();
+        if let Step::Booked { moment, .. } = self.step
+            && state.status().is_paused()
+            && !state.status().reached(Phase::Closing)
+        {
+            state.departures().unused.lock().push(Reverse(moment));
         }
     }
 }
@@ -156,6 +176,15 @@ const MAINTENANCE_PAUSE: Duration = Duration::from_millis(600);
 pub(super) struct Departures {
     window: Mutex<Option<(Instant, Duration)>>,
     booked: AtomicU32,
+    /// The moments that were booked in maintenance and given up. A `select!` loop gives one up at
+    /// every turn, and would never leave if each turn had to wait out the pause anew.
+    unused: Mutex<BinaryHeap<Reverse<Instant>>>,
+}
+
+impl Departures {
+    pub(super) fn forget_unused(&self) {
+        *self.unused.lock() = BinaryHeap::new();
+    }
 }
 
 impl State {
@@ -170,7 +199,12 @@ impl State {
                 .lock()
                 .get_or_insert_with(|| (Instant::now(), owner.window())),
             // Maintenance can come many times, so it keeps no window.
-            None => (Instant::now() + MAINTENANCE_PAUSE, self.window()),
+            None => {
+                if let Some(Reverse(moment)) = self.departures().unused.lock().pop() {
+                    return Some(moment);
+                }
+                (Instant::now() + MAINTENANCE_PAUSE, self.window())
+            }
         };
         Some(
             opens
@@ -231,7 +265,7 @@ impl Timer {
         }
     }
 
-    fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.0.is_some()
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Each part keeps its own data. This file adds only what passes between a drain and its relatives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -37,6 +37,9 @@ pub(crate) struct State {
     reasons: Reasons,
     schedule: Mutex<Schedule>,
     departures: Departures,
+    /// Whether the app has shown each prober a route of its own. A layer is cloned for each request,
+    /// so it keeps this here rather than share a reference count.
+    pub(crate) probers: Mutex<HashMap<u64, bool>>,
 }
 
 /// The phases, and the count of work.
@@ -56,6 +59,7 @@ impl State {
             reasons: Reasons::default(),
             schedule: Mutex::default(),
             departures: Departures::default(),
+            probers: Mutex::default(),
         });
         let (counter, lanes) = Counter::new(&state, parent.and_then(|parent| parent.hold()), lanes);
         state.counter.get_or_init(|| counter);
@@ -321,6 +325,7 @@ impl State {
                 if own || state.parent().is_some_and(|parent| parent.status().is_paused()) {
                     state.status.set(Status::PAUSED)
                 } else {
+                    state.departures.forget_unused();
                     state.status.clear(Status::PAUSED)
                 }
             });

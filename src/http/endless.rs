@@ -23,9 +23,10 @@ use crate::{BoxError, Cut, Dismissed, Drain};
 /// Marks a response as a stream that never ends by itself. Put it in the response's extensions.
 ///
 /// When the stream is [dismissed](crate::Drain::dismissed), the layer ends it between two messages:
-/// server-sent events after a blank line, gRPC and gRPC-Web after a message and with UNAVAILABLE,
-/// NDJSON after a line, and anything else after a chunk. On a WebSocket's response, it has this
-/// crate's server close the socket with code 1001. It drops any other upgrade, and one over HTTP/2.
+/// server-sent events after an event or a comment, gRPC and gRPC-Web after a message and with
+/// UNAVAILABLE, NDJSON after a line, and anything else after a chunk. On a WebSocket's response, it
+/// has this crate's server close the socket with code 1001. It drops any other upgrade, and one over
+/// HTTP/2.
 ///
 /// Mark only what a client reopens by itself. A result that is under way is lost, and the exit is
 /// still clean. Without the mark, a stream gets all the time that the stop has.

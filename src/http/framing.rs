@@ -11,15 +11,19 @@ pub(super) enum Framing {
     Chunks,
     /// The stream is compressed, so nothing but its compressor can end it.
     Encoded,
-    Lines(Lines),
+    Lines {
+        is_in_line: bool,
+    },
+    Events(Events),
     Prefixed(Prefixed),
 }
 
-/// Messages that end with a number of line breaks: LF, CR or CR LF.
-#[derive(Debug)]
-pub(super) struct Lines {
-    needed: u8,
-    seen: u8,
+/// Server-sent events, which end with a blank line. Lines end with LF, CR or CR LF.
+#[derive(Debug, Default)]
+pub(super) struct Events {
+    is_in_line: bool,
+    /// A field has come since the last blank line. A comment is no field, and needs no blank line.
+    is_in_event: bool,
     after_cr: bool,
 }
 
@@ -34,7 +38,6 @@ pub(super) struct Prefixed {
 
 impl Framing {
     pub(super) fn of(headers: &HeaderMap) -> Self {
-        let lines = |needed| Self::Lines(Lines { needed, seen: needed, after_cr: false });
         let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
         let is = |prefix| starts_with(content_type, prefix);
         match Grpc::of(headers) {
@@ -42,8 +45,10 @@ impl Framing {
                 Self::Encoded
             }
             Some(Grpc::Native | Grpc::Web) => Self::Prefixed(Prefixed::default()),
-            None if is("text/event-stream") => lines(2),
-            None if is("application/x-ndjson") || is("application/jsonl") => lines(1),
+            None if is("text/event-stream") => Self::Events(Events::default()),
+            None if is("application/x-ndjson") || is("application/jsonl") => {
+                Self::Lines { is_in_line: false }
+            }
             _ => Self::Chunks,
         }
     }
@@ -51,7 +56,8 @@ impl Framing {
     pub(super) fn is_at_boundary(&self) -> bool {
         match self {
             Self::Chunks | Self::Encoded => true,
-            Self::Lines(lines) => lines.seen >= lines.needed,
+            Self::Lines { is_in_line } => !is_in_line,
+            Self::Events(events) => !events.is_in_line && !events.is_in_event,
             Self::Prefixed(prefixed) => prefixed.prefix_seen == 0,
         }
     }
@@ -67,7 +73,11 @@ impl Framing {
         while let rest @ [byte, ..] = &chunk[offset..] {
             offset += match self {
                 Self::Chunks | Self::Encoded => rest.len(),
-                Self::Lines(lines) => lines.read(*byte),
+                Self::Lines { is_in_line } => {
+                    *is_in_line = !matches!(byte, b'\n' | b'\r');
+                    1
+                }
+                Self::Events(events) => events.read(*byte),
                 Self::Prefixed(prefixed) => prefixed.read(*byte, rest.len()),
             };
             if self.is_at_boundary() {
@@ -78,13 +88,14 @@ impl Framing {
     }
 }
 
-impl Lines {
+impl Events {
     /// Returns how many bytes it has read.
     fn read(&mut self, byte: u8) -> usize {
         match byte {
             b'\n' if self.after_cr => {}
-            b'\n' | b'\r' => self.seen = self.seen.saturating_add(1),
-            _ => self.seen = 0,
+            b'\n' | b'\r' => self.is_in_event &= std::mem::take(&mut self.is_in_line),
+            _ if self.is_in_line => {}
+            _ => (self.is_in_line, self.is_in_event) = (true, self.is_in_event || byte != b':'),
         }
         self.after_cr = byte == b'\r';
         1

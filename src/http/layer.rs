@@ -1,6 +1,7 @@
 //! The layer and its settings.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -27,9 +28,12 @@ pub struct DrainLayer<R = Unavailable, E = NoExemptions> {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Settings {
+    /// It tells the probers of two layers on one drain apart.
+    pub(super) number: u32,
     pub(super) readiness: &'static str,
     pub(super) liveness: &'static str,
     pub(super) forwards_probes: bool,
+    pub(super) compares_probes: bool,
     pub(super) fails_usual_paths: bool,
     pub(super) shares_drain: bool,
     pub(super) is_endless: Option<IsEndless>,
@@ -38,13 +42,16 @@ pub(super) struct Settings {
 impl DrainLayer {
     /// Counts requests in `drain`, and refuses them once it is draining.
     pub fn new(drain: &Drain) -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
         drain.state().mark_gated();
         Self {
             gate: Gate::new(drain),
             settings: Settings {
+                number: NEXT.fetch_add(1, Relaxed),
                 readiness: "/readyz",
                 liveness: "/livez",
                 forwards_probes: false,
+                compares_probes: false,
                 fails_usual_paths: true,
                 shares_drain: false,
                 is_endless: None,

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::future::{Ready, ready};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use tower_service::Service;
 use super::answer::{TextBody, plain_text};
 use super::request::accepts;
 use crate::Drain;
+use crate::drain::State;
 
 /// A readiness or liveness probe, as a service to mount at any path.
 ///
@@ -68,13 +70,85 @@ pub(super) fn respond(health: Result<(), impl Display>) -> Response<Bytes> {
     response
 }
 
-/// Whether this is a check of a path that load balancers commonly use. To a browser, the same path
-/// may be one of the app's pages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Which {
+    Readiness,
+    Liveness,
+}
+
+/// What the app has shown to one prober.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Seen {
+    Nothing,
+    /// It has answered without failing.
+    Answer,
+    /// A route of its own has passed.
+    Route,
+}
+
+/// A drain knows the first so many probers. Any other is always taken for a new one.
+const MAX_PROBERS: usize = 256;
+
+/// All who send one layer the same URI and headers, and so get the same answers from its app.
+pub(super) struct Prober {
+    key: u64,
+    pub(super) which: Which,
+    pub(super) seen: Seen,
+}
+
+impl Prober {
+    pub(super) fn of<B>(request: &Request<B>, which: Which, layer: u32, state: &State) -> Self {
+        let mut hasher = state.probers.lock().hasher().build_hasher();
+        (layer, request.uri()).hash(&mut hasher);
+        request.headers().iter().for_each(|header| header.hash(&mut hasher));
+        let key = hasher.finish();
+        let seen = match state.probers.lock().get(&key) {
+            Some(true) => Seen::Route,
+            Some(false) => Seen::Answer,
+            None => Seen::Nothing,
+        };
+        Self { key, which, seen }
+    }
+
+    pub(super) fn note(&self, seen: Seen, state: &State) {
+        let mut probers = state.probers.lock();
+        if probers.len() < MAX_PROBERS || probers.contains_key(&self.key) {
+            probers.insert(self.key, seen == Seen::Route);
+        }
+    }
+}
+
+/// Whether a router outside the layer has matched the request to a route of that very path, if it
+/// has matched it to any.
+pub(super) fn is_routed_by_name<B>(request: &Request<B>) -> Option<bool> {
+    #[cfg(feature = "axum")]
+    if let Some(route) = request.extensions().get::<axum::extract::MatchedPath>() {
+        return Some(route.as_str().ends_with(request.uri().path()));
+    }
+    let _ = request;
+    None
+}
+
+/// An empty body, if `B` is axum's.
+pub(super) fn empty_body<B: 'static>() -> Option<B> {
+    let mut body = None;
+    #[cfg(feature = "hyper")]
+    if let Some(body) = (&mut body as &mut dyn std::any::Any).downcast_mut() {
+        *body = Some(axum_core::body::Body::empty());
+    }
+    body.take()
+}
+
+/// Whether this is a check of a path that load balancers commonly use. To a browser, or to a client
+/// with a query or credentials, the same path may be a part of the app's business.
 pub(super) fn is_usual_check<B>(request: &Request<B>) -> bool {
-    let headers = request.headers();
-    let is_browser = headers.contains_key("sec-fetch-site") || accepts(headers, "text/html");
-    matches!(request.uri().path(), "/healthz" | "/health" | "/healthcheck" | "/ready")
-        && !is_browser
+    const OF_CUSTOMERS: [&str; 7] =
+        ["auth", "cookie", "key", "token", "session", "signature", "sec-fetch-site"];
+    let (uri, headers) = (request.uri(), request.headers());
+    matches!(uri.path(), "/healthz" | "/health" | "/healthcheck" | "/ready")
+        && uri.query().is_none()
+        && !accepts(headers, "text/html")
+        && !headers.keys().any(|name| OF_CUSTOMERS.iter().any(|word| name.as_str().contains(word)))
 }
 
 /// Serves `response` as a resource that can only be read, and never from a cache.

@@ -20,8 +20,8 @@ use super::exchange::{Exchange, ExemptGuard, Pooled, Source};
 use super::grpc;
 use super::layer::{DrainLayer, Exempt, NoExemptions};
 use super::notice::Notice;
-use super::probes;
-use super::question::{AppRoutes, Question, Which};
+use super::probes::{self, Prober, Seen, Which};
+use super::question::Question;
 use super::refusal::{Refusal, Refuse, Routed, Unavailable};
 use crate::Phase;
 use crate::drain::State;
@@ -33,7 +33,6 @@ use crate::sync::Arc;
 pub struct DrainService<S, R = Unavailable, E = NoExemptions> {
     inner: S,
     layer: DrainLayer<R, E>,
-    routes: AppRoutes,
 }
 
 impl<S, R: Clone, E: Clone> Layer<S> for DrainLayer<R, E> {
@@ -41,7 +40,7 @@ impl<S, R: Clone, E: Clone> Layer<S> for DrainLayer<R, E> {
 
     #[inline]
     fn layer(&self, inner: S) -> Self::Service {
-        DrainService { inner, layer: self.clone(), routes: AppRoutes::new() }
+        DrainService { inner, layer: self.clone() }
     }
 }
 
@@ -215,10 +214,24 @@ impl<S, R, E> DrainService<S, R, E> {
             return Answer::Ready(probes::respond(Err(cause.kind())));
         }
         // In a stop the app's resources may be closed, and a failing liveness probe would get it killed.
-        if drain.state().status().is_stopping() || self.routes.lacks(which) {
+        let is_routed = probes::is_routed_by_name(&request);
+        let (state, settings) = (drain.state(), &self.layer.settings);
+        if state.status().is_stopping() || (which == Which::Liveness && is_routed == Some(false)) {
             return Answer::Ready(probes::respond(Ok::<_, &str>(())));
         }
-        Answer::Asked(Question::new(self.routes, which, self.take_inner(), request, drain.state()))
+        let mut prober = Prober::of(&request, which, settings.number, state);
+        if is_routed == Some(true) {
+            prober.seen = Seen::Route;
+        }
+        let empty = settings.compares_probes.then(probes::empty_body).flatten();
+        Answer::Asked(Question::new(prober, self.take_inner(), request, empty, state))
+    }
+
+    /// Lets the layer send the app a request of its own. That needs a feature, so only servers that
+    /// need the same one call this: any dependency can turn it on for all the others.
+    pub(crate) fn comparing_probes(mut self) -> Self {
+        self.layer.settings.compares_probes = true;
+        self
     }
 
     fn refuse<B>(&self, request: Request<B>, exchange: &mut Exchange) -> Answer<S, B>
@@ -361,7 +374,7 @@ where
             return Poll::Ready(Ok(self.cut()));
         };
         let (answer, state) = &mut **other;
-        let Poll::Ready(response) = answer.poll(cx, exchange)? else {
+        let Poll::Ready(response) = answer.poll(cx, exchange, state)? else {
             if exchange.extras().exempt.as_mut().is_some_and(|it| it.poll_evicted(cx).is_ready()) {
                 return Poll::Ready(Ok(self.cut()));
             }
@@ -393,6 +406,7 @@ where
         &mut self,
         cx: &mut Context<'_>,
         exchange: &mut Exchange,
+        state: &State,
     ) -> Poll<Result<Response<Option<ResBody>>, S::Error>> {
         let wants_body = exchange.info.kind != super::request::Kind::Head;
         let text = |mut response| {
@@ -401,7 +415,7 @@ where
         };
         let foreign = match self {
             Self::Called(future) => return future.as_mut().poll(cx).map_ok(|it| it.map(Some)),
-            Self::Asked(question) => match ready!(question.poll(cx)) {
+            Self::Asked(question) => match ready!(question.poll(cx, state)) {
                 Ok(own) => return Poll::Ready(Ok(own.map(|body| wants_body.then_some(body)))),
                 Err(ours) => text(ours),
             },

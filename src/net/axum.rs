@@ -69,7 +69,7 @@ where
     }
 
     fn for_connection(&self) -> WithAxumBody<Self> {
-        let mut inner = self.clone();
+        let mut inner = self.clone().comparing_probes();
         prepare_router(inner.get_mut());
         WithAxumBody { inner }
     }

@@ -102,7 +102,7 @@ impl<S: App> Server<S> {
         let settings = Settings {
             endpoint: Endpoint::new(drain, address.into_target()),
             handshake: Handshake::default(),
-            protocols: Protocols::new(),
+            protocols: Protocols::new::<S::Body>(),
             limits: Limits { max_age: None, handshake: HANDSHAKE_TIMEOUT, head: HEAD_TIMEOUT },
             error: None,
         };
@@ -141,7 +141,7 @@ where
         }
         handshake.offer(protocols.names());
         let config = Arc::new(Config { protocols, handshake, limits });
-        let service = layer.for_drain(open.drain()).layer(app);
+        let service = layer.for_drain(open.drain()).layer(app).comparing_probes();
         open.start(Box::new(move |client| {
             connection::spawn(config.clone(), service.clone(), client)
         }))

@@ -19,14 +19,16 @@ pub struct Protocols {
 }
 
 impl Protocols {
-    pub(super) fn new() -> Self {
+    /// The defaults for an app whose responses have bodies of type `B`.
+    pub(super) fn new<B>() -> Self {
         let mut http1 = http1::Builder::new();
         // hyper's timeout for a head also closes idle connections, which races with requests.
         http1.timer(TokioTimer::new()).header_read_timeout(None);
         let mut http2 = http2::Builder::new(Executor);
         http2.timer(TokioTimer::new());
         // A gRPC client puts all its calls on one connection, so tonic has no limit. axum has 200.
-        if cfg!(feature = "tonic") {
+        // The type's name shows tonic's body even inside a middleware's, and whatever our features.
+        if std::any::type_name::<B>().contains("tonic::body::") {
             http2.max_concurrent_streams(None);
         }
         Self { http1, http2, serves_http2: true }

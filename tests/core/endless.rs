@@ -95,6 +95,8 @@ fn events_and_lines_end_on_a_boundary_whatever_the_line_ending() {
         ("text/event-stream; charset=utf-8", "data: a\r\n", "\r\ndata: c\r\n", "data: a\r\n\r\n"),
         ("text/event-stream", "data: a\r", "\rdata", "data: a\r\r"),
         ("application/x-ndjson", "{\"a\"", ":1}\n{\"b\":2}\n{", "{\"a\":1}\n{\"b\":2}\n"),
+        ("text/event-stream", ": pi", "ng\r\ndata: a\n", ": ping\r\n"),
+        ("text/event-stream", "data: a\n: ping\n", "\n: ping\n:", "data: a\n: ping\n\n: ping\n"),
         ("application/jsonl", "1", "2\n3", "12\n"),
     ] {
         let mut stream = Stream::endless(content_type);

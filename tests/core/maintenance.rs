@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tower::{Layer, ServiceExt};
 use tower_drain::http::DrainLayer;
 use tower_drain::{Drain, Phase};
@@ -59,5 +59,27 @@ async fn each_maintenance_dismisses_streams_and_none_is_dismissed_in_between() {
         assert!(timeout(HOUR, &mut stream).await.is_err());
         let _maintenance = drain.maintenance("compacting");
         soon(stream).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_that_keeps_asking_anew_is_dismissed_and_a_client_that_comes_back_has_to_wait() {
+    let drain = Drain::new();
+    let stay = async || {
+        let start = Instant::now();
+        while timeout(Duration::from_millis(7), drain.dismissed()).await.is_err() {
+            assert!(start.elapsed() < Duration::from_secs(2), "it is never dismissed");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        assert!(start.elapsed() > Duration::from_millis(500), "its client would spin");
+    };
+    for _ in 0..2 {
+        let maintenance = drain.maintenance("compacting");
+        futures_util::future::join_all((0..50).map(|_| stay())).await;
+        stay().await;
+        // This one gives up its turn, which must not hurry anyone in the next maintenance.
+        assert!(timeout(Duration::from_millis(1), drain.dismissed()).await.is_err());
+        drop(maintenance);
+        tokio::time::sleep(HOUR).await;
     }
 }

@@ -1,160 +1,287 @@
-//! An app's own `/readyz` and `/livez` can fail the probes, and nothing else in the app can.
+//! A prober hears every failure of the app's own, and nothing else in the app fails a probe.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use axum::response::Html;
+use axum::extract::Request;
+use axum::middleware::{Next, from_fn};
+use axum::response::{Html, IntoResponse};
 use axum::routing::get;
-use bytes::Bytes;
-use http::{Request, Response, StatusCode};
-use tokio::time::{Instant, sleep};
-use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
+use http::StatusCode;
+use hyper_util::rt::TokioIo;
+use tokio::time::{sleep, timeout};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_drain::http::DrainLayer;
-use tower_drain::{Budget, Drain, Phase, Shutdown};
-
-use crate::support::{answering, now, soon, text};
+use tower_drain::server::App;
+use tower_drain::{Drain, Phase, Server};
 
 const BOTH: [&str; 2] = ["/readyz", "/livez"];
+/// In place of a status: no answer came within Kubernetes' one second.
+const HANGS: u16 = 0;
+/// In place of a status: a middleware lets the request through.
+const WORKS: u16 = 1;
 
-fn layer() -> DrainLayer {
-    DrainLayer::new(&Shutdown::new(Budget::new()).unwrap().drain())
+/// Probes an app under the crate's server. The requests pass through memory, so time can be paused.
+struct Prober {
+    drain: Drain,
+    client: hyper::client::conn::http2::SendRequest<Body>,
+    _socket: tokio::net::TcpStream,
 }
 
-async fn ask<S, B>(service: &S, method: &str, path: &str) -> u16
-where
-    S: Service<Request<Body>, Response = Response<B>, Error: std::fmt::Debug> + Clone,
-{
-    let request = Request::builder().method(method).uri(path).body(Body::empty()).unwrap();
-    soon(service.clone().oneshot(request)).await.unwrap().status().as_u16()
-}
+impl Prober {
+    async fn of(app: impl App) -> Self {
+        let (drain, (near, far)) = (Drain::new(), tokio::io::duplex(1 << 16));
+        let (offer, taken) = tokio::sync::oneshot::channel();
+        let far = std::sync::Mutex::new(Some((far, offer)));
+        let server = Server::new(&drain, "127.0.0.1:0", app).on_accept(move |_| {
+            let (far, offer) = far.lock().unwrap().take().unwrap();
+            std::future::ready(offer.send(()).map(|()| far).map_err(|()| "the test is over"))
+        });
+        let address = server.await.unwrap().local_addr().unwrap();
+        let _socket = tokio::net::TcpStream::connect(address).await.unwrap();
+        taken.await.unwrap();
+        let executor = hyper_util::rt::TokioExecutor::new();
+        let (client, connection) =
+            hyper::client::conn::http2::handshake(executor, TokioIo::new(near)).await.unwrap();
+        tokio::spawn(connection);
+        Self { drain, client, _socket }
+    }
 
-async fn expect_good<S, B>(app: S, name: &str)
-where
-    S: Service<Request<Body>, Response = Response<B>, Error: std::fmt::Debug> + Clone,
-    B: http_body::Body<Data = Bytes>,
-{
-    let service = layer().layer(app);
-    for path in BOTH.repeat(3) {
-        let start = Instant::now();
-        assert_eq!(ask(&service, "GET", path).await, 200, "{name} failed {path}");
-        assert!(start.elapsed() < Duration::from_secs(1), "{name} would time the prober out");
+    async fn send(&self, method: &str, host: &str, path: &str) -> u16 {
+        let request = Request::builder().method(method).uri(format!("http://{host}{path}"));
+        let response = self.client.clone().send_request(request.body(Body::empty()).unwrap());
+        let response = timeout(Duration::from_secs(1), response).await;
+        response.map_or(HANGS, |response| response.unwrap().status().as_u16())
+    }
+
+    async fn both(&self) -> [u16; 2] {
+        [self.send("GET", "pod", BOTH[0]).await, self.send("GET", "pod", BOTH[1]).await]
     }
 }
 
-fn with_probes(status: &Arc<AtomicU16>) -> Router {
-    let status = status.clone();
-    let answer = get(async move || (StatusCode::from_u16(status.load(SeqCst)).unwrap(), "details"));
-    Router::new().route("/readyz", answer.clone()).route("/livez", answer)
+/// A status that the test changes while the app runs.
+#[derive(Clone)]
+struct Dial(Arc<AtomicU16>);
+
+impl Dial {
+    fn at(status: u16) -> Self {
+        Self(Arc::new(status.into()))
+    }
+
+    fn turn(&self, status: u16) {
+        self.0.store(status, SeqCst);
+    }
+
+    async fn answer(self) -> StatusCode {
+        match self.0.load(SeqCst) {
+            HANGS => std::future::pending().await,
+            status => StatusCode::from_u16(status).unwrap(),
+        }
+    }
+
+    fn at_path(&self, path: &str) -> Router {
+        let dial = self.clone();
+        Router::new().route(path, get(|| dial.answer()))
+    }
+
+    fn as_probes(&self) -> Router {
+        self.at_path(BOTH[0]).merge(self.at_path(BOTH[1]))
+    }
+
+    fn before(&self, app: Router) -> Router {
+        let dial = self.clone();
+        app.layer(from_fn(move |request: Request, next: Next| {
+            let dial = dial.clone();
+            async move {
+                match dial.0.load(SeqCst) {
+                    WORKS => next.run(request).await,
+                    _ => dial.answer().await.into_response(),
+                }
+            }
+        }))
+    }
+}
+
+/// Turns away every host but the prober's with `status`.
+fn picky(app: Router, status: u16) -> Router {
+    app.layer(from_fn(move |request: Request, next: Next| async move {
+        match request.uri().host() {
+            Some("pod") => next.run(request).await,
+            _ => StatusCode::from_u16(status).unwrap().into_response(),
+        }
+    }))
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_apps_own_failure_reaches_the_prober_whatever_the_method_and_the_fallback() {
-    let status = Arc::new(AtomicU16::default());
-    let own = || with_probes(&status);
-    for app in [
-        own(),
-        own().fallback(StatusCode::UNAUTHORIZED),
-        own().fallback(Html("app")),
-        own().fallback("ok"),
-    ] {
-        let service = layer().layer(app);
+    let dial = Dial::at(200);
+    let own = || dial.as_probes();
+    let guarded = own().fallback(StatusCode::UNAUTHORIZED);
+    for app in [own(), guarded, own().fallback(Html("app")), own().fallback("ok")] {
+        let prober = Prober::of(app).await;
         for (own, method) in
-            [(503, "OPTIONS"), (200, "GET"), (500, "HEAD"), (200, "OPTIONS"), (503, "GET")]
+            [(503, "OPTIONS"), (HANGS, "GET"), (200, "GET"), (500, "HEAD"), (429, "GET")]
         {
-            status.store(own, SeqCst);
+            dial.turn(own);
             for path in BOTH {
-                assert_eq!(ask(&service, method, path).await, own, "{method} {path}");
+                assert_eq!(prober.send(method, "pod", path).await, own, "{method} {path}");
             }
         }
-        let response = service.oneshot(Request::get("/readyz").body(Body::empty()).unwrap()).await;
-        assert_eq!(text(response.unwrap()), "details");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_does_so_from_beneath_router_layer_too() {
-    let app = with_probes(&Arc::new(AtomicU16::new(500))).layer(layer());
-    assert_eq!(ask(&app, "GET", "/livez").await, 500);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_slow_failure_of_the_apps_own_is_waited_for() {
-    let slow = async || sleep(Duration::from_secs(5)).await;
-    let failing = get(async move || (StatusCode::SERVICE_UNAVAILABLE, slow().await));
-    assert_eq!(
-        ask(&layer().layer(Router::new().route("/readyz", failing)), "GET", "/readyz").await,
-        503
-    );
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_app_with_no_such_routes_stays_ready_and_alive() {
-    for code in [200, 302, 401, 404, 408, 429, 500, 502, 503] {
-        let app = Router::new().fallback(StatusCode::from_u16(code).unwrap());
-        expect_good(app, &code.to_string()).await;
+async fn a_readiness_route_can_fail_with_any_status_but_404() {
+    for (own, told) in [(403, 403), (424, 424), (429, 429), (404, 200)] {
+        let prober = Prober::of(Dial::at(own).at_path("/readyz")).await;
+        assert_eq!(prober.both().await, [told, 200]);
     }
-    expect_good(Router::new().fallback(std::future::pending::<()>), "a fallback that hangs").await;
-    let down = service_fn(async |_| Err::<Response<Body>, _>("the upstream is down"));
-    expect_good(down, "a proxy").await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn so_does_one_that_is_overloaded() {
-    let app = || service_fn(|_| std::future::pending::<Result<Response<Body>, Infallible>>());
-    let mut limited = ServiceBuilder::new().concurrency_limit(1).service(app());
-    let _running = limited.ready().await.unwrap().call(Request::new(Body::empty()));
-    expect_good(ServiceBuilder::new().load_shed().service(limited), "a load shedder").await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_app_that_has_shown_that_it_has_no_route_is_not_asked_again() {
-    for (code, kind, requests) in
-        [(404, "text/plain", 1), (302, "text/plain", 1), (200, "text/html", 2)]
-    {
-        let asked = Arc::new(AtomicUsize::new(0));
-        let count = asked.clone();
-        let service = layer().layer(Router::new().fallback(async move || {
-            let is_early = count.fetch_add(1, SeqCst) < requests;
-            (
-                StatusCode::from_u16(if is_early { code } else { 500 }).unwrap(),
-                [("content-type", kind)],
-            )
-        }));
-        for _ in 0..3 {
-            assert_eq!(ask(&service, "GET", "/livez").await, 200);
+async fn a_version_that_fails_from_the_start_is_not_ready_and_not_dead() {
+    for fault in [500, 503, 429, HANGS] {
+        for app in [Dial::at(200).at_path("/readyz"), Router::new()] {
+            let middleware = Dial::at(fault);
+            let prober = Prober::of(middleware.before(app)).await;
+            assert_eq!([prober.both().await, prober.both().await], [[fault, 200]; 2]);
+            middleware.turn(WORKS);
+            assert_eq!(prober.both().await, [200; 2]);
         }
-        assert_eq!(asked.load(SeqCst), requests, "{code} {kind}");
     }
+    let down = service_fn(async |_| Err::<http::Response<Body>, _>("the upstream is down"));
+    assert_eq!(Prober::of(down).await.both().await, [503, 200]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_later_failure_of_every_path_is_told_only_of_routes_that_the_app_has() {
+    for fault in [500, 429, 401, HANGS] {
+        let guarded = Router::new().fallback(StatusCode::UNAUTHORIZED);
+        for (app, told) in
+            [(Dial::at(200).as_probes(), fault), (Router::new(), 200), (guarded, 200)]
+        {
+            let middleware = Dial::at(WORKS);
+            let prober = Prober::of(middleware.before(app)).await;
+            assert_eq!(prober.both().await, [200; 2]);
+            middleware.turn(fault);
+            assert_eq!(prober.both().await, [told; 2], "{fault}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_that_a_stranger_sends_changes_what_the_prober_hears() {
+    for status in [200, 302, 404, 421] {
+        let failing = Dial::at(503).as_probes();
+        let broken = Dial::at(500).before(Router::new());
+        for (app, told) in [(failing, [503; 2]), (broken, [500, 200]), (Router::new(), [200; 2])] {
+            let prober = Prober::of(picky(app, status)).await;
+            for path in BOTH.repeat(2) {
+                prober.send("GET", "stranger", path).await;
+                assert_eq!(prober.both().await, told, "{status}");
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_strangers_does_not_make_the_layer_forget_the_prober() {
+    let middleware = Dial::at(WORKS);
+    let prober = Prober::of(middleware.before(Router::new())).await;
+    prober.both().await;
+    for stranger in 0..300 {
+        prober.send("GET", &format!("stranger{stranger}"), "/readyz").await;
+    }
+    middleware.turn(503);
+    assert_eq!(prober.both().await, [200; 2]);
+    assert_eq!(prober.send("GET", "stranger299", "/readyz").await, 503, "memory has no bound");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_comes_later_is_heard() {
+    let dial = Dial::at(404);
+    let prober = Prober::of(dial.at_path("/readyz")).await;
+    for (own, told) in [(404, 200), (503, 503), (200, 200), (404, 200)] {
+        dial.turn(own);
+        assert_eq!(prober.both().await, [told, 200]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_with_a_parameter_is_not_the_liveness_probe() {
+    for statuses in [[500, HANGS, 200], [200, 500, HANGS], [404, 500, 400]] {
+        let dial = Dial::at(200);
+        let prober = Prober::of(dial.at_path("/{name}")).await;
+        let beneath = dial.at_path("/{name}").layer(DrainLayer::new(&Drain::new()));
+        for status in statuses {
+            dial.turn(status);
+            assert_eq!(prober.send("GET", "pod", "/livez").await, 200, "{status}");
+            assert_eq!(ask(&beneath, "/livez").await, 200, "{status}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_app_with_no_liveness_route_outlives_a_shedder_that_drops_every_other_request() {
+    for app in [Router::new(), Router::new().fallback(Html("app"))] {
+        let (dial, count) = (Dial::at(WORKS), Arc::new(AtomicUsize::new(0)));
+        let app = dial.before(app).layer(from_fn(move |request: Request, next: Next| {
+            let count = count.fetch_add(1, SeqCst);
+            dial.turn(if count > 1 && count % 2 == 0 { 503 } else { WORKS });
+            next.run(request)
+        }));
+        let prober = Prober::of(app).await;
+        for _ in 0..4 {
+            assert_eq!(prober.send("GET", "pod", "/livez").await, 200);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_app_with_no_routes_becomes_ready() {
+    let slow = async || (StatusCode::NOT_FOUND, sleep(Duration::from_millis(700)).await);
+    assert_eq!(Prober::of(Router::new().fallback(slow)).await.both().await, [200; 2]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn in_a_stop_the_app_can_neither_pass_readiness_nor_fail_liveness() {
-    let (drain, status) = (Drain::new(), Arc::new(AtomicU16::new(200)));
-    let service = DrainLayer::new(&drain).layer(with_probes(&status));
-    drain.advance(Phase::LameDuck);
-    assert_eq!(ask(&service, "GET", "/readyz").await, 503);
-    status.store(500, SeqCst);
-    assert_eq!(ask(&service, "GET", "/livez").await, 200);
+    let dial = Dial::at(200);
+    let prober = Prober::of(dial.as_probes()).await;
+    prober.drain.advance(Phase::LameDuck);
+    assert_eq!(prober.send("GET", "pod", "/readyz").await, 503);
+    dial.turn(500);
+    assert_eq!(prober.send("GET", "pod", "/livez").await, 200);
 }
 
-#[test]
-fn with_a_body_that_cannot_be_made_only_readiness_believes_an_unproven_failure() {
-    let app = answering(|| Response::builder().status(500).body(Body::empty()).unwrap());
-    let service = DrainLayer::new(&Drain::new()).layer(app);
-    let status = |path| now(service.clone().oneshot(crate::support::get(path))).unwrap().status();
-    assert_eq!(BOTH.map(status), [500, 200]);
+async fn ask(app: &Router, path: &str) -> u16 {
+    let response = app.clone().oneshot(Request::get(path).body(Body::empty()).unwrap());
+    crate::support::soon(response).await.unwrap().status().as_u16()
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_request_that_the_app_turns_away_does_not_hide_a_route_that_it_has() {
-    let status = Arc::new(AtomicU16::default());
-    let service = layer().layer(with_probes(&status));
-    for (own, told) in [(200, 200), (403, 200), (503, 503)] {
-        status.store(own, SeqCst);
-        assert_eq!(ask(&service, "GET", "/readyz").await, told);
+async fn beneath_router_layer_the_router_says_which_routes_the_app_has() {
+    let app = Dial::at(500).as_probes().layer(DrainLayer::new(&Drain::new()));
+    assert_eq!([ask(&app, "/readyz").await, ask(&app, "/livez").await], [500; 2]);
+}
+
+/// A second request needs a type of body that the layer knows only with a feature.
+#[tokio::test(start_paused = true)]
+async fn a_bare_layer_asks_once_whatever_the_features_and_believes_a_route_that_has_passed() {
+    for (kind, told) in [("text/plain", 500), ("text/html", 200)] {
+        let (dial, asked) = (Dial::at(500), Arc::new(AtomicUsize::new(0)));
+        let (status, count) = (dial.clone(), asked.clone());
+        let app = Router::new().fallback(async move || {
+            count.fetch_add(1, SeqCst);
+            (status.answer().await, [("content-type", kind)])
+        });
+        let app = Router::new().fallback_service(DrainLayer::new(&Drain::new()).layer(app));
+        for (own, told) in [(500, [500, 200]), (200, [200; 2]), (500, [500, told])] {
+            dial.turn(own);
+            assert_eq!([ask(&app, "/readyz").await, ask(&app, "/livez").await], told, "{kind}");
+        }
+        assert_eq!(asked.load(SeqCst), 6);
     }
 }

@@ -36,7 +36,7 @@ fn the_layer_gives_the_kind_of_cause_and_no_reason() {
 }
 
 #[test]
-fn the_usual_health_paths_fail_from_the_signal_on_except_for_browsers() {
+fn the_usual_health_paths_fail_from_the_signal_on_except_for_browsers_and_customers() {
     let status = |layer: DrainLayer, method: &str, path, header: (&str, &str)| {
         let request = Request::builder().method(method).uri(path).header(header.0, header.1);
         now(layer.layer(hello()).oneshot(request.body(()).unwrap())).unwrap().status().as_u16()
@@ -58,9 +58,13 @@ fn the_usual_health_paths_fail_from_the_signal_on_except_for_browsers() {
         assert_eq!(status(layer(), "POST", path, plain), 200);
         assert_eq!(status(layer(), "GET", path, ("accept", "text/html,*/*")), 200);
         assert_eq!(status(layer(), "GET", path, ("sec-fetch-site", "same-origin")), 200);
+        for credential in ["authorization", "cookie", "x-api-key", "x-amz-security-token"] {
+            assert_eq!(status(layer(), "GET", path, (credential, "secret")), 200, "{credential}");
+        }
         assert_eq!(status(layer().probe_paths("/r", "/l"), "GET", path, plain), 200);
     }
     assert_eq!(status(layer(), "GET", "/health/records", plain), 200);
+    assert_eq!(status(layer(), "GET", "/ready?shop=4", plain), 200);
 }
 
 #[test]

@@ -263,7 +263,9 @@ fn http2_can_be_turned_off_and_its_websockets_are_a_choice() {
 #[test]
 fn one_connection_carries_as_many_calls_as_tonic_allows() {
     on_both_runtimes(async |setup| {
-        let rig = Rig::start(setup, brisk()).await;
+        let rig = Rig::new(setup, brisk());
+        let routes = tonic::service::Routes::from(rig.app());
+        let rig = rig.serve(routes, |server| server).await;
         let client = rig.http2().await;
         http2_get(&client, "/").await.unwrap();
         let calls = futures_util::future::join_all((0..500).map(|_| http2_get(&client, "/held")));

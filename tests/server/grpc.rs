@@ -151,3 +151,19 @@ async fn a_stream_with_no_mark_is_cut_and_gets_the_advice_to_mark_it() {
     assert!(log.lines("Endless").iter().any(|line| line.contains(DOWNLOAD)), "{:?}", log.lines(""));
     assert!(!report.to_string().contains("raise"), "{report}");
 }
+
+#[tokio::test]
+async fn only_tonics_routes_have_no_limit_on_streams_whatever_the_features() {
+    async fn limit(app: impl tower_drain::server::App) -> usize {
+        let setup = Setup { is_threaded: false, is_tls: false };
+        let rig = Rig::new(setup, brisk()).serve(app, |server| server).await;
+        let mut client = rig.http2().await;
+        let request = http::Request::get("http://test/livez").body(()).unwrap();
+        soon(client.send_request(request, true).unwrap().0).await.unwrap();
+        client.current_max_send_streams()
+    }
+    assert_eq!(limit(axum::Router::new()).await, 200);
+    assert_eq!(limit(Routes::new(Pacer)).await, usize::MAX);
+    let traced = tower_http::trace::TraceLayer::new_for_grpc().layer(Routes::new(Pacer));
+    assert_eq!(limit(traced).await, usize::MAX);
+}
