@@ -9,11 +9,15 @@ use futures_util::future::BoxFuture;
 use tower_drain::BoxError;
 use tower_drain::worker::{LeaseLost, QueueGone};
 
+use crate::settings::Settings;
+
 /// The names of the headers and fields that this crate stores start with their format's version.
 pub(crate) const PREFIX: &str = "tower-drain-v1-";
 pub(crate) const ATTEMPTS: &str = "tower-drain-v1-attempts";
 pub(crate) const STRIKES: &str = "tower-drain-v1-strikes";
 pub(crate) const ERROR: &str = "tower-drain-v1-error";
+/// The queue that a buried job came from, since several may share a dead queue.
+pub(crate) const QUEUE: &str = "tower-drain-v1-queue";
 /// The id that a job had before it was first copied.
 pub(crate) const ID: &str = "tower-drain-v1-id";
 
@@ -95,6 +99,12 @@ impl Record {
     pub(crate) const SUSPECT: u32 = 2;
     /// The strikes of a job that was running alone when its worker died.
     pub(crate) const GUILTY: u32 = 3;
+
+    /// Whether a renewal that stores a changed payload also clears the job's strikes. On the last
+    /// attempt it does not, or a job that saves something new before each crash would never be buried.
+    pub(crate) fn is_cleared_by_progress(self, settings: &Settings) -> bool {
+        self.attempts.saturating_add(1) < settings.attempts
+    }
 
     pub(crate) fn after_deaths(self, deaths: u32) -> Self {
         let strikes = self.strikes.saturating_add(deaths).min(Self::SUSPECT);

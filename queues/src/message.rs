@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tower_drain::BoxError;
 
-use crate::broker::{Delivery, PREFIX};
+use crate::broker::{Delivery, PREFIX, Record};
 
 /// A job from a [`Queue`](crate::Queue). A handler is called with a `Job<Message>`.
 #[derive(Clone)]
@@ -17,7 +17,8 @@ pub struct Message {
 
 #[derive(Clone)]
 enum Origin {
-    Broker(Arc<dyn Delivery>),
+    /// The flag says that the job is excused its latest strike.
+    Broker(Arc<dyn Delivery>, bool),
     Test(Box<Envelope>),
 }
 
@@ -67,13 +68,21 @@ impl Message {
         Self { payload: self.payload, origin: Origin::Test(Box::new(envelope)) }
     }
 
-    pub(crate) fn delivered(delivery: Arc<dyn Delivery>) -> Self {
-        Self { payload: delivery.payload().unwrap_or_default(), origin: Origin::Broker(delivery) }
+    pub(crate) fn delivered(delivery: Arc<dyn Delivery>, is_excused: bool) -> Self {
+        let payload = delivery.payload().unwrap_or_default();
+        Self { payload, origin: Origin::Broker(delivery, is_excused) }
+    }
+
+    /// The record by which the job is judged.
+    pub(crate) fn record(&self) -> Record {
+        let Origin::Broker(delivery, is_excused) = &self.origin else { return Record::default() };
+        let stored = delivery.record();
+        Record { strikes: stored.strikes.saturating_sub((*is_excused).into()), ..stored }
     }
 
     pub(crate) fn delivery(&self) -> Result<&dyn Delivery, BoxError> {
         match &self.origin {
-            Origin::Broker(delivery) => Ok(&**delivery),
+            Origin::Broker(delivery, _) => Ok(&**delivery),
             Origin::Test(_) => Err("the message did not come from a queue".into()),
         }
     }
@@ -99,7 +108,7 @@ impl Message {
     /// | RabbitMQ | the producer's `message_id`, or else a random one, which a crash can change |
     pub fn id(&self) -> String {
         match &self.origin {
-            Origin::Broker(delivery) => delivery.id(),
+            Origin::Broker(delivery, _) => delivery.id(),
             Origin::Test(envelope) => envelope.id.clone(),
         }
     }
@@ -113,7 +122,7 @@ impl Message {
     /// and on Postgres the column `headers`.
     pub fn headers(&self) -> impl Iterator<Item = (String, String)> + use<> {
         let headers = match &self.origin {
-            Origin::Broker(delivery) => delivery.headers(),
+            Origin::Broker(delivery, _) => delivery.headers(),
             Origin::Test(envelope) => envelope.headers.clone(),
         };
         headers.into_iter().filter(|(name, _)| !name.starts_with(PREFIX))
@@ -122,7 +131,7 @@ impl Message {
     /// The number of this attempt, from one. Failures and crashes raise it, and deploys do not.
     pub fn attempt(&self) -> u32 {
         match &self.origin {
-            Origin::Broker(delivery) => delivery.record().attempts.saturating_add(1),
+            Origin::Broker(delivery, _) => delivery.record().attempts.saturating_add(1),
             Origin::Test(envelope) => envelope.attempt,
         }
     }

@@ -2,16 +2,18 @@
 
 use std::error::Error;
 use std::fmt;
+use std::sync::{Mutex as SyncMutex, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 #[cfg(feature = "postgres")]
 use tokio_postgres::{Socket, tls::MakeTlsConnect, tls::TlsConnect};
 use tower_drain::BoxError;
 use tower_drain::worker::{Bury, History, LeaseLost, QueueGone, Source};
 
 use crate::broker::{
-    Broker, Delivery, Record, causes, describe, lasting_refusal, one_line, within,
+    Broker, Deliveries, Record, causes, describe, lasting_refusal, one_line, within,
 };
 use crate::message::Message;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "rabbitmq"))]
@@ -45,6 +47,8 @@ pub struct Queue {
     settings: Settings,
     renew_every: Duration,
     turns: Mutex<Turns>,
+    /// When a fetch or a renewal last failed to reach the broker.
+    troubled_at: SyncMutex<Option<Instant>>,
 }
 
 impl Queue {
@@ -195,6 +199,7 @@ impl Queue {
             broker: Box::new(broker),
             renew_every: settings.lease / 3,
             turns: Mutex::new(Turns::new(1)),
+            troubled_at: SyncMutex::new(None),
             settings,
         })
     }
@@ -212,10 +217,24 @@ impl Queue {
         self.broker.retry_buried().await
     }
 
+    fn note_trouble(&self, error: &BoxError) {
+        if !error.is::<LeaseLost>() {
+            *self.troubled_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        }
+    }
+
+    /// To the broker, an outage looks like the death of every worker. One that has just lived through
+    /// it knows better, and excuses each job its latest strike. A crash ends that knowledge.
+    fn messages(&self, jobs: Deliveries) -> Vec<Message> {
+        let troubled_at = *self.troubled_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_excused = troubled_at.is_some_and(|at| at.elapsed() < self.settings.lease * 2);
+        jobs.into_iter().map(|job| Message::delivered(job, is_excused)).collect()
+    }
+
     /// Returns a job that uses no attempt. Progress shows that it can run, and clears its strikes.
     async fn release(&self, job: &Message, pause: Duration) -> Result<(), BoxError> {
         let delivery = job.delivery()?;
-        let mut record = delivery.record();
+        let mut record = job.record();
         if delivery.payload().is_ok_and(|delivered| delivered != job.payload()) {
             record.strikes = 0;
         }
@@ -224,7 +243,7 @@ impl Queue {
 
     async fn bury(&self, job: &Message, error: &BoxError) -> Result<(), BoxError> {
         let delivery = job.delivery()?;
-        let has_run = defect(delivery).is_none();
+        let has_run = defect(job).is_none();
         let attempts = if has_run { job.attempt() } else { delivery.record().attempts };
         let error = describe(&**error);
         let (queue, id) = (&self.settings.queue, one_line(job.id()));
@@ -258,11 +277,11 @@ impl Queue {
 }
 
 /// Why a job must not run.
-fn defect(job: &dyn Delivery) -> Option<String> {
+fn defect(job: &Message) -> Option<String> {
     if job.record().strikes >= Record::GUILTY {
         return Some("it was running alone when its worker died or lost touch".to_owned());
     }
-    job.payload().err()
+    job.delivery().ok()?.payload().err()
 }
 
 impl Source for Queue {
@@ -270,8 +289,9 @@ impl Source for Queue {
     type Error = BoxError;
 
     async fn fetch(&self, room: usize) -> Result<Vec<Message>, BoxError> {
-        let jobs = self.turns.lock().await.fetch(&*self.broker, room.clamp(1, MAX_BATCH)).await?;
-        Ok(jobs.into_iter().map(Message::delivered).collect())
+        let (room, timeout) = (room.clamp(1, MAX_BATCH), self.settings.fetch_timeout());
+        let jobs = self.turns.lock().await.fetch(&*self.broker, room, timeout).await;
+        Ok(self.messages(jobs.inspect_err(|error| self.note_trouble(error))?))
     }
 
     async fn ack(&self, job: &Message) -> Result<(), BoxError> {
@@ -301,11 +321,10 @@ impl Source for Queue {
     }
 
     fn history(&self, job: &Message) -> History {
-        let Ok(delivery) = job.delivery() else { return History::Clean };
-        if let Some(defect) = defect(delivery) {
+        if let Some(defect) = defect(job) {
             return History::Hopeless(defect);
         }
-        let Record { attempts, strikes } = delivery.record();
+        let Record { attempts, strikes } = job.record();
         let is_last = job.attempt() >= self.settings.attempts;
         if strikes >= Record::SUSPECT || (strikes > 0 && is_last) {
             History::Suspect
@@ -333,7 +352,8 @@ impl Source for Queue {
     }
 
     async fn renew(&self, job: &Message) -> Result<(), BoxError> {
-        job.delivery()?.renew(job.payload().clone()).await
+        let renewed = job.delivery()?.renew(job.payload().clone()).await;
+        renewed.inspect_err(|error| self.note_trouble(error))
     }
 
     fn set_concurrency(&mut self, jobs: usize) {
@@ -342,7 +362,7 @@ impl Source for Queue {
     }
 
     async fn stop_fetching(&self) -> Result<Vec<Message>, BoxError> {
-        Ok(self.broker.stop_fetching().await?.into_iter().map(Message::delivered).collect())
+        Ok(self.messages(self.broker.stop_fetching().await?))
     }
 
     async fn close(&self) -> Result<(), BoxError> {

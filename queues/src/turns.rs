@@ -19,15 +19,40 @@ pub(crate) struct Turns {
     had_last_turn: bool,
     /// The retries that the worker has taken. Each is gone once it is settled.
     retries: Vec<Weak<dyn Delivery>>,
+    /// The most jobs that the link to the broker seems able to carry in one fetch.
+    limit: usize,
 }
 
 impl Turns {
     pub(crate) fn new(concurrency: usize) -> Self {
         let share = concurrency.div_ceil(2).max(1);
-        Self { share, next_look: Instant::now(), had_last_turn: false, retries: Vec::new() }
+        let (next_look, retries) = (Instant::now(), Vec::new());
+        Self { share, next_look, had_last_turn: false, retries, limit: usize::MAX }
     }
 
+    /// A fetch of large jobs on a slow link can outlast its timeout, and would do so again at the same
+    /// size. So the size falls after a slow or failed fetch, and doubles after a quick one that is full.
     pub(crate) async fn fetch(
+        &mut self,
+        broker: &dyn Broker,
+        room: usize,
+        timeout: Duration,
+    ) -> Result<Deliveries, BoxError> {
+        let began = Instant::now();
+        let jobs = self.take_turn(broker, room.min(self.limit)).await;
+        let count = jobs.as_ref().map_or(0, Vec::len);
+        let transfer = began.elapsed().saturating_sub(FETCH_WAIT);
+        if jobs.is_err() || transfer > timeout / 2 {
+            self.limit = (count / 2).max(1);
+        } else if count >= self.limit && transfer < timeout / 8 {
+            self.limit = self.limit.saturating_mul(2);
+        } else if count > 0 && transfer >= timeout / 8 {
+            self.limit = count;
+        }
+        jobs
+    }
+
+    async fn take_turn(
         &mut self,
         broker: &dyn Broker,
         room: usize,

@@ -1,38 +1,38 @@
 //! One JetStream message, from its delivery until it is settled.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
 
 use async_nats::header::{NATS_EXPECTED_STREAM, NATS_MESSAGE_ID};
 use async_nats::jetstream::context::{PublishError, PublishErrorKind};
-use async_nats::jetstream::{self, AckKind, Context, ErrorCode};
-use async_nats::{Client, HeaderMap, Request, Subject};
+use async_nats::jetstream::stream::RawMessageErrorKind;
+use async_nats::jetstream::{self, AckKind, ErrorCode};
+use async_nats::{HeaderMap, Request, Subject};
 use bytes::Bytes;
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
 use tower_drain::BoxError;
 
-use super::notes::Notes;
+use super::link::Link;
+use super::rights::Right;
 use crate::broker::{
     ATTEMPTS, Delivery, ERROR, ID, PREFIX, Record, Reply, STRIKES, causes, millis, within,
 };
-use crate::settings::Settings;
 
 /// The header that holds a buried job's own subject.
-const SUBJECT: &str = "tower-drain-v1-subject";
+pub(super) const SUBJECT: &str = "tower-drain-v1-subject";
 /// The header that holds how many milliseconds a copy waits after its first delivery.
 const PAUSE: &str = "tower-drain-v1-pause";
 /// How the `Nats-Msg-Id` of a copy starts.
-const COPY: &str = "tower-drain-v1:";
-
-/// What all the messages of one worker share.
-pub(super) struct Shared {
-    pub(super) client: Client,
-    pub(super) context: Context,
-    pub(super) notes: Notes,
-    pub(super) settings: Settings,
-}
+pub(super) const COPY: &str = "tower-drain-v1:";
+/// A new leader first looks for overdue messages after half a second, so this leaves time for a few
+/// tries at a renewal.
+const EARLY: Duration = Duration::from_millis(100);
 
 pub(super) struct Received {
-    shared: Arc<Shared>,
+    link: Arc<Link>,
     subject: Subject,
     headers: Option<HeaderMap>,
     payload: Bytes,
@@ -40,13 +40,16 @@ pub(super) struct Received {
     sequence: u64,
     /// When the stream stored it. A stream that is made again reuses its sequence numbers.
     stored_at: u64,
+    /// The link's epoch when the stream was last known to have this message under that number.
+    epoch: AtomicU64,
     deliveries: u32,
     record: Record,
 }
 
 impl Received {
     pub(super) fn new(
-        shared: &Arc<Shared>,
+        link: &Arc<Link>,
+        epoch: u64,
         message: async_nats::Message,
     ) -> Result<Self, BoxError> {
         let async_nats::Message { subject, headers, payload, reply, .. } = message;
@@ -54,13 +57,14 @@ impl Received {
         let [deliveries, sequence, _, stored_at] =
             numbers_in(&reply).ok_or("a message's reply subject is not one of JetStream's")?;
         let mut job = Self {
-            shared: shared.clone(),
+            link: link.clone(),
             subject,
             headers,
             payload,
             reply,
             sequence,
             stored_at,
+            epoch: epoch.into(),
             deliveries: u32::try_from(deliveries).unwrap_or(u32::MAX),
             record: Record::default(),
         };
@@ -78,7 +82,7 @@ impl Received {
 
     /// Sends a copy off to wait for its pause, or else looks up whether it killed its last worker.
     pub(super) async fn screen(mut self) -> Option<Self> {
-        let Shared { client, notes, settings, .. } = &*self.shared;
+        let Link { client, notes, settings, .. } = &*self.link;
         if let Some(pause) = self.pause().filter(|_| self.deliveries == 1) {
             // If this is lost, the copy comes back after a lease instead.
             let nak = client.publish(self.reply.clone(), AckKind::Nak(Some(pause)).into());
@@ -91,6 +95,30 @@ impl Received {
             self.record.strikes = Record::GUILTY;
         }
         Some(self)
+    }
+
+    /// Whether a new leader, or a server that has restarted, could take the message for overdue before
+    /// its first renewal. Until then they count its lease from when it was stored.
+    pub(super) fn is_old(&self, now: u64) -> bool {
+        Duration::from_nanos(now.saturating_sub(self.stored_at)) > self.link.settings.lease / 3
+    }
+
+    /// Renews old messages ahead of time, but for those whose jobs are so short that they have ended.
+    pub(super) async fn renew_early(mut jobs: Vec<Weak<Self>>) {
+        let began = Instant::now();
+        while !jobs.is_empty() {
+            sleep(EARLY).await;
+            let age = began.elapsed();
+            let is_before_renewal = |job: &Arc<Self>| age < job.link.settings.lease / 3;
+            let running: Vec<_> =
+                jobs.drain(..).filter_map(|job| job.upgrade()).filter(is_before_renewal).collect();
+            let renewals: Vec<_> =
+                running.iter().map(|job| job.send(AckKind::Progress, age * 2)).collect();
+            let answers = running.iter().zip(join_all(renewals).await);
+            jobs.extend(
+                answers.filter(|(_, sent)| sent.is_err()).map(|(job, _)| Arc::downgrade(job)),
+            );
+        }
     }
 
     fn header(&self, name: &str) -> Option<&str> {
@@ -115,46 +143,68 @@ impl Received {
         format!("{}:{}", self.sequence, self.stored_at)
     }
 
-    /// Sends an acknowledgement as a request. The client's plain `ack` awaits no reply.
+    /// An acknowledgement names only a sequence number. A stream that has lost its newest messages, or
+    /// was made again, gives the number to another job, so after any trouble the stream is asked first.
     async fn confirm(&self, kind: AckKind) -> Result<(), BoxError> {
-        let Shared { client, settings, .. } = &*self.shared;
-        let request = Request::new().payload(kind.into()).timeout(Some(settings.call_timeout()));
-        client.send_request(self.reply.clone(), request).await?;
+        let epoch = self.link.epoch();
+        if self.epoch.load(Relaxed) != epoch {
+            // The box keeps this rare, large future out of every acknowledgement's own.
+            if !Box::pin(self.is_stored()).await? {
+                return Ok(());
+            }
+            self.epoch.store(epoch, Relaxed);
+        }
+        let sent = self.send(kind, self.link.settings.call_timeout()).await;
+        sent.inspect_err(|_| self.link.note_failure())
+    }
+
+    async fn is_stored(&self) -> Result<bool, BoxError> {
+        self.link.check_is_connected()?;
+        let Link { stream, settings, .. } = &*self.link;
+        within(settings.call_timeout(), async {
+            match stream.get_raw_message(self.sequence).await {
+                Ok(found) => Ok(nanoseconds(found.time.into()) == self.stored_at),
+                Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(false),
+                Err(error) => Err(error),
+            }
+        })
+        .await
+    }
+
+    /// Sends an acknowledgement as a request. The client's plain `ack` awaits no reply.
+    async fn send(&self, kind: AckKind, limit: Duration) -> Result<(), BoxError> {
+        self.link.check_is_connected()?;
+        let request = Request::new().payload(kind.into()).timeout(Some(limit));
+        self.link.client.send_request(self.reply.clone(), request).await?;
         Ok(())
     }
 
     /// The id is the same on every try, so the server stores one copy however often it is sent.
     fn own_headers(&self, purpose: &str, attempts: u32) -> HeaderMap {
         let mut copy = HeaderMap::new();
-        let queue = &self.shared.settings.queue;
+        let queue = &self.link.settings.queue;
         copy.insert(NATS_MESSAGE_ID, format!("{COPY}{purpose}:{queue}:{}", self.key()));
         copy.insert(ID, self.id());
         copy.insert(ATTEMPTS, attempts.to_string());
         copy
     }
 
-    /// Adds the producer's headers, without those that were instructions for storing the original.
     fn with_producers_headers(&self, mut copy: HeaderMap) -> HeaderMap {
-        for (name, values) in self.headers.iter().flat_map(HeaderMap::iter) {
-            let text: &str = name.as_ref();
-            if !text.starts_with("Nats-") && !text.starts_with(PREFIX) {
-                values.iter().for_each(|value| copy.append(name.clone(), value.clone()));
-            }
-        }
+        self.headers.iter().for_each(|headers| add_producers_headers(headers, &mut copy));
         copy
     }
 
     /// Stores a copy. The original is acknowledged only afterwards, so a fault between the two can
     /// repeat the job, but cannot lose it.
     async fn store(&self, to: &str, headers: HeaderMap, payload: Bytes) -> Result<(), BoxError> {
-        let Shared { context, settings, .. } = &*self.shared;
+        let Link { context, settings, .. } = &*self.link;
         let publish =
             async { context.publish_with_headers(to.to_owned(), headers, payload).await?.await };
         within(settings.call_timeout(), publish).await.map(drop)
     }
 
     async fn note(&self, is_alone: bool) -> Result<(), BoxError> {
-        let Shared { notes, settings, .. } = &*self.shared;
+        let Link { notes, settings, .. } = &*self.link;
         within(settings.call_timeout(), notes.write(&self.key(), is_alone)).await
     }
 }
@@ -180,7 +230,10 @@ impl Delivery for Received {
     }
 
     fn ack(&self) -> Reply<'_> {
-        Box::pin(self.confirm(AckKind::Ack))
+        Box::pin(async {
+            let Err(error) = self.confirm(AckKind::Ack).await else { return Ok(()) };
+            Err(Box::pin(Right::Acknowledge.explain(&self.link, error)).await)
+        })
     }
 
     fn renew(&self, _: Bytes) -> Reply<'_> {
@@ -196,7 +249,7 @@ impl Delivery for Received {
     fn release(&self, payload: Bytes, record: Record, pause: Duration) -> Reply<'_> {
         let purpose = if pause.is_zero() { "back" } else { "wait" };
         let mut headers = self.with_producers_headers(self.own_headers(purpose, record.attempts));
-        headers.insert(NATS_EXPECTED_STREAM, self.shared.settings.queue.as_str());
+        headers.insert(NATS_EXPECTED_STREAM, self.link.settings.queue.as_str());
         headers.insert(STRIKES, record.strikes.to_string());
         headers.insert(PAUSE, millis(pause).to_string());
         // Steps may run again after a failure, but not after a clean stop.
@@ -220,7 +273,7 @@ impl Delivery for Received {
         let mut own = self.own_headers("dead", attempts);
         own.insert(ERROR, error);
         own.insert(SUBJECT, self.subject.as_str());
-        let dead = &self.shared.settings.dead;
+        let dead = &self.link.settings.dead;
         Box::pin(async move {
             for headers in [self.with_producers_headers(own.clone()), own] {
                 match self.store(dead, headers, payload.clone()).await {
@@ -233,6 +286,22 @@ impl Delivery for Received {
             self.confirm(AckKind::Ack).await
         })
     }
+}
+
+/// Adds the producer's headers, without those that were instructions for storing the original.
+pub(super) fn add_producers_headers(original: &HeaderMap, copy: &mut HeaderMap) {
+    for (name, values) in original.iter() {
+        let text: &str = name.as_ref();
+        if !text.starts_with("Nats-") && !text.starts_with(PREFIX) {
+            values.iter().for_each(|value| copy.append(name.clone(), value.clone()));
+        }
+    }
+}
+
+/// A time as NATS gives it in a reply subject.
+pub(super) fn nanoseconds(time: SystemTime) -> u64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    u64::try_from(since.as_nanos()).unwrap_or(u64::MAX)
 }
 
 #[derive(PartialEq, Eq)]

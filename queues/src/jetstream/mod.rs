@@ -1,15 +1,16 @@
 //! A durable pull consumer on NATS JetStream. Its `ack_wait` is the lease. The server never says
 //! that a lease has ended, so the worker goes by the time since the last renewal.
 
+mod buried;
+mod link;
 mod message;
 mod notes;
+mod rights;
 mod setup;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use async_nats::connection::State;
-use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::consumer::pull::BatchConfig;
 use async_nats::jetstream::context::{ConsumerInfoErrorKind, GetStreamError, GetStreamErrorKind};
 use async_nats::jetstream::stream::RetentionPolicy;
@@ -22,14 +23,14 @@ use tokio::time::{Instant, sleep_until};
 use tower_drain::BoxError;
 use tower_drain::worker::QueueGone;
 
-use self::message::{Received, Shared};
-use self::notes::Notes;
-use crate::broker::{Broker, Deliveries, Reply, within};
+use self::link::Link;
+use self::message::{Received, nanoseconds};
+use self::rights::Right;
+use crate::broker::{Broker, Deliveries, Reply, describe, within};
 use crate::settings::{FETCH_WAIT, Settings};
 
 pub(crate) struct JetStream {
-    shared: Arc<Shared>,
-    consumer: PullConsumer,
+    link: Arc<Link>,
     /// Where the server answers. It is kept only after a request that ended, so that no late answer
     /// is taken for a new one.
     inbox: Mutex<Option<(Subject, Subscriber)>>,
@@ -37,22 +38,18 @@ pub(crate) struct JetStream {
 
 impl JetStream {
     pub(crate) async fn connect(context: Context, settings: Settings) -> Result<Self, BoxError> {
-        let stream = context.get_stream(&settings.queue).await?;
-        let consumer = setup::consumer(&context, &stream, &settings).await?;
-        let notes = Notes::beside(&context, &stream.cached_info().config).await?;
-        let shared = Arc::new(Shared { client: context.client(), context, notes, settings });
-        Ok(Self { shared, consumer, inbox: Mutex::new(None) })
+        let link = Link::new(context, settings).await.map_err(with_hint)?;
+        rights::check(&link).await?;
+        Ok(Self { link: Arc::new(link), inbox: Mutex::new(None) })
     }
 
     /// Asks for up to `room` messages, and adds them to `jobs` as they come. The client's own
     /// `fetch` would wait five seconds for a broken connection.
     async fn pull(&self, room: usize, jobs: &mut Vec<Received>) -> Result<(), BoxError> {
-        let Shared { client, settings, .. } = &*self.shared;
-        // The client would keep the request, and send it when nobody waits for the answer.
-        if client.connection_state() != State::Connected {
-            return Err("the client is not connected to NATS".into());
-        }
-        let limit = usize::try_from(self.consumer.cached_info().config.max_batch).ok();
+        let Link { client, consumer, settings, .. } = &*self.link;
+        self.link.check_is_connected()?;
+        let epoch = self.link.epoch();
+        let limit = usize::try_from(consumer.cached_info().config.max_batch).ok();
         let batch = limit.filter(|&limit| limit > 0).map_or(room, |limit| room.min(limit));
         // Together, `no_wait` and `expires` wait for the first message but not for a full batch.
         let request =
@@ -65,7 +62,7 @@ impl JetStream {
                 (subject.clone(), client.subscribe(subject).await?)
             }
         };
-        self.consumer.request_batch(request, subject.clone()).await?;
+        consumer.request_batch(request, subject.clone()).await?;
 
         // If the end of a batch is lost, its jobs must still start with most of their lease left.
         let mut rest_is_late =
@@ -77,7 +74,9 @@ impl JetStream {
                 () = &mut rest_is_late, if !jobs.is_empty() => return Ok(()),
             };
             match message.status {
-                None | Some(StatusCode::OK) => jobs.push(Received::new(&self.shared, message)?),
+                None | Some(StatusCode::OK) => {
+                    jobs.push(Received::new(&self.link, epoch, message)?)
+                }
                 Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
                 Some(StatusCode::NO_RESPONDERS) => Err("the consumer is gone, or has no leader")?,
                 Some(status) => {
@@ -91,14 +90,16 @@ impl JetStream {
 
     async fn receive(&self, room: usize) -> Result<Vec<Received>, BoxError> {
         let mut pulled = Vec::new();
-        let timeout = self.shared.settings.fetch_timeout();
+        let timeout = self.link.settings.fetch_timeout();
         if let Err(error) = within(timeout, self.pull(room, &mut pulled)).await
             && pulled.is_empty()
         {
+            self.link.note_failure();
             // The box keeps this rare, large future out of every fetch's own.
             return Err(match Box::pin(within(timeout, self.mend())).await {
                 Err(gone) if gone.is::<QueueGone>() => gone,
-                _ => error,
+                Err(_) => error,
+                Ok(()) => Box::pin(Right::Pull.explain(&self.link, error)).await,
             });
         }
         Ok(pulled)
@@ -107,10 +108,8 @@ impl JetStream {
     /// Makes the consumer again if it is gone. Only a work queue allows that, since any other stream
     /// still has the jobs that are done.
     async fn mend(&self) -> Result<(), BoxError> {
-        let Shared { client, context, settings, .. } = &*self.shared;
-        if client.connection_state() != State::Connected {
-            return Ok(());
-        }
+        let Link { context, settings, .. } = &*self.link;
+        self.link.check_is_connected()?;
         let stream = context.get_stream(&settings.queue).await.map_err(gone_if_not_found)?;
         let Err(error) = stream.consumer_info(&settings.group).await else { return Ok(()) };
         if error.kind() != ConsumerInfoErrorKind::NotFound {
@@ -139,11 +138,41 @@ impl Broker for JetStream {
                 jobs.extend(screened.into_iter().flatten());
                 // The worker pauses after an empty fetch, so copies that only wait must not end it.
                 if is_all || !jobs.is_empty() {
-                    return Ok(jobs.into_iter().map(|job| Arc::new(job) as _).collect());
+                    return Ok(deliver(jobs));
                 }
             }
         })
     }
+
+    fn retry_buried(&self) -> Reply<'_, u64> {
+        Box::pin(async { buried::retry(&self.link).await.map_err(with_hint) })
+    }
+}
+
+fn deliver(jobs: Vec<Received>) -> Deliveries {
+    let (now, mut old) = (nanoseconds(SystemTime::now()), Vec::new());
+    let share = |job: Received| {
+        let job = Arc::new(job);
+        if job.is_old(now) {
+            old.push(Arc::downgrade(&job));
+        }
+        job as _
+    };
+    let jobs = jobs.into_iter().map(share).collect();
+    if !old.is_empty() {
+        tokio::spawn(Received::renew_early(old));
+    }
+    jobs
+}
+
+/// The server tells only the client's event callback of a request that it does not permit.
+fn with_hint(error: BoxError) -> BoxError {
+    let text = describe(&*error);
+    if !text.contains("timed out") {
+        return error;
+    }
+    let needs = "publish to its subject under $JS.API, and to subscribe to its inbox";
+    format!("{text}; if NATS is up, the user needs permission to {needs}").into()
 }
 
 fn gone_if_not_found(error: GetStreamError) -> BoxError {

@@ -7,6 +7,8 @@ use async_nats::jetstream::Context;
 use async_nats::jetstream::stream::{Config, Stream};
 use tower_drain::BoxError;
 
+use crate::broker::describe;
+
 /// A note matters only until its job is delivered again. If it is gone, the job gets another run.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// Some accounts allow no stream without a limit.
@@ -33,8 +35,27 @@ impl Notes {
             ..Config::default()
         };
         let notes = Self { context: context.clone(), config, prefix };
-        notes.stream().await?;
+        let found = notes.stream().await?.cached_info().config.clone();
+        // The jobs' stream may have been scaled since. Jobs run without notes, so this only warns.
+        if found.num_replicas != jobs.num_replicas
+            && let Err(error) =
+                context.update_stream(Config { num_replicas: jobs.num_replicas, ..found }).await
+        {
+            let (stream, error) = (&notes.config.name, describe(&error));
+            tracing::warn!(stream, error, "cannot give the notes as many replicas as the jobs");
+        }
         Ok(notes)
+    }
+
+    /// Writes and reads one note, about no job.
+    pub(super) async fn check(&self) -> Result<(), BoxError> {
+        let Self { prefix, config: Config { name, .. }, .. } = self;
+        let lacks = |subject: String| {
+            move |error| format!("{error}: the user needs permission to publish to '{subject}'")
+        };
+        self.write("check", false).await.map_err(lacks(format!("{prefix}.*")))?;
+        self.read("check").await.map_err(lacks(format!("$JS.API.STREAM.MSG.GET.{name}")))?;
+        Ok(())
     }
 
     /// Notes are rare, so each use can afford to make the stream again if it is gone.

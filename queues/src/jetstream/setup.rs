@@ -8,6 +8,7 @@ use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, Stre
 use futures_util::TryStreamExt;
 use tower_drain::BoxError;
 
+use super::rights::has_wildcard;
 use crate::settings::{FETCH_WAIT, Settings};
 
 pub(super) async fn consumer(
@@ -31,7 +32,7 @@ pub(super) async fn consumer(
     let name = context.stream_by_subject(dead).await;
     let name = name
         .map_err(|error| format!("cannot find a stream for the dead subject '{dead}': {error}"))?;
-    if name == *queue || dead.split('.').any(|token| token == "*" || token == ">") {
+    if name == *queue || has_wildcard(dead) {
         return Err(format!("'{dead}' must be one subject of another stream").into());
     }
     let dead_stream = context.get_stream(&name).await?;

@@ -8,14 +8,16 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt};
 use lapin::Consumer;
 use lapin::types::ShortString;
-use tokio::time::{sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
 use tower_drain::BoxError;
 
 use super::message::Received;
 use super::session::Session;
 use super::setup::Place;
+use super::{held, keeper};
 use crate::broker::within;
-use crate::settings::REPLY_TIMEOUT;
+use crate::settings::{FETCH_WAIT, REPLY_TIMEOUT};
 
 /// A job that the worker has had no room for in this time goes back, so that a peer can run it.
 const LONGEST_IN_BUFFER: Duration = Duration::from_secs(1);
@@ -29,19 +31,21 @@ pub(super) struct Intake {
     /// The jobs that went back unread. The consumer waits until as many have been taken from our own
     /// queue, or a slow worker would move the user's whole backlog there.
     debt: usize,
-    has_taken_returned: bool,
+    /// What the session does besides, until the worker stops.
+    pub(super) chores: JoinSet<()>,
 }
 
 impl Intake {
     pub(super) fn new(session: Arc<Session>) -> Self {
         let buffer = VecDeque::new();
-        Self {
-            session,
-            consumer: None,
-            errands_before: 0,
-            buffer,
-            debt: 0,
-            has_taken_returned: false,
+        Self { session, consumer: None, errands_before: 0, buffer, debt: 0, chores: JoinSet::new() }
+    }
+
+    /// Starts the chores once.
+    pub(super) fn begin(&mut self) {
+        if self.chores.is_empty() {
+            self.chores.spawn(held::recover(self.session.clone()));
+            self.chores.spawn(keeper::keep(self.session.clone()));
         }
     }
 
@@ -78,18 +82,21 @@ impl Intake {
         let session = self.session.clone();
         // If the worker stops waiting, the task still ends, and drops the jobs back into the queue.
         let read = tokio::spawn(async move {
-            let ready = session.count(Place::Back.name(&session.settings)?).await?;
-            let mut jobs = Vec::new();
+            let back = Place::Back.name(&session.settings)?;
+            let ready = Session::count(&session.channel, back).await?;
+            session.has_read_back.fetch_or(ready > 0, Relaxed);
+            let (mut jobs, began) = (Vec::new(), Instant::now());
+            // Large jobs on a slow link must not outlast the fetch together.
             while jobs.len() < room.min(ready as usize)
+                && began.elapsed() < FETCH_WAIT
                 && let Some(delivery) = session.get(Place::Back).await?
             {
                 jobs.push(Received::new(&session, delivery));
             }
-            Ok::<_, BoxError>(jobs)
+            Ok::<_, BoxError>((ready as usize, jobs))
         });
-        let jobs = within(self.session.settings.fetch_timeout(), read).await??;
-        self.debt = if jobs.len() < room { 0 } else { self.debt.saturating_sub(jobs.len()) };
-        self.has_taken_returned |= !jobs.is_empty();
+        let (ready, jobs) = within(self.session.settings.fetch_timeout(), read).await??;
+        self.debt = if ready < room { 0 } else { self.debt.saturating_sub(jobs.len()) };
         Ok(jobs)
     }
 
@@ -125,17 +132,17 @@ impl Intake {
             return Ok(());
         }
         let mut queues = vec![ShortString::try_new(&session.settings.queue)?];
-        if self.has_taken_returned {
-            queues.push(Place::Back.name(&session.settings)?);
+        let back = session.has_taken_back.load(Relaxed).then_some(Place::Back);
+        let held = session.held.lock().await.in_use();
+        for place in back.into_iter().chain(held) {
+            // A policy may have deleted it since it was last used.
+            place.declare(&session.connection, &session.settings).await?;
+            queues.push(place.name(&session.settings)?);
         }
         for queue in queues {
             self.consumer = Some(session.consume(queue, 1).await?);
             self.stop().await?;
             session.errands_done().await;
-        }
-        if *session.moving.lock().await && session.held.load(Relaxed) == 0 {
-            let held = Place::Held(session.id).name(&session.settings)?;
-            session.channel.queue_delete(held, Default::default()).await?;
         }
         Ok(())
     }

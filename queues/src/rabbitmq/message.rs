@@ -4,7 +4,6 @@
 //! then acknowledging the original. A fault between the two can repeat the job, but cannot lose it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,7 +15,7 @@ use tower_drain::worker::LeaseLost;
 
 use super::properties::Properties;
 use super::session::{Session, lost, round_trip};
-use super::setup::Place;
+use super::setup::{Place, gone_if_refused};
 use crate::broker::{Delivery, Record, Reply};
 
 /// Dropping this puts the job back, unless it is settled: a lease lasts as long as its channel.
@@ -29,7 +28,8 @@ struct Job {
     record: Record,
     first_tag: u64,
     received_at: Instant,
-    /// Whether the broker's count of deliveries is missing, or could soon reach a queue's limit.
+    /// Whether the broker's count of deliveries is missing or could soon reach a queue's limit, or
+    /// the job has come before its time.
     needs_copy: bool,
     /// This is `None` once the job is settled. A second acknowledgement would close the channel.
     hold: Mutex<Option<Hold>>,
@@ -40,27 +40,35 @@ struct Hold {
     tag: u64,
     since: Instant,
     payload: Bytes,
-    /// The record that it has if it is a copy in the session's own queue.
-    moved: Option<Record>,
+    /// Whether it is in a `Held` queue.
+    is_held: bool,
+    is_alone: bool,
 }
 
 impl Received {
     pub(super) fn new(session: &Arc<Session>, delivery: lapin::message::Delivery) -> Self {
         let properties = Properties(delivery.properties);
-        let payload = Bytes::from(delivery.data);
         // A classic queue says only that it has delivered a message before, and not how often.
         let deaths = if delivery.redelivered { properties.earlier_deliveries() } else { Some(0) };
-        let (tag, since) = (delivery.delivery_tag, Instant::now());
-        Self(Arc::new(Job {
-            session: session.clone(),
-            record: properties.record().after_deaths(deaths.unwrap_or(1)),
-            needs_copy: deaths.is_none_or(|deaths| deaths > 1),
-            properties,
-            first_tag: tag,
-            received_at: since,
-            hold: Mutex::new(Some(Hold { tag, since, payload: payload.clone(), moved: None })),
-            payload,
-        }))
+        let record = properties.record().after_deaths(deaths.unwrap_or(1));
+        let needs_copy =
+            deaths.is_none_or(|deaths| deaths > 1) || properties.pause_left().is_some();
+        let job = Job::new(session, delivery.delivery_tag, properties, delivery.data, record);
+        Self(Arc::new(Job { needs_copy, ..job }))
+    }
+
+    /// Moves a copy that an ended session left in a `Held` queue to `Back`. Its record counts the
+    /// death of its worker, which is wrong if that is this one.
+    pub(super) fn send_back(session: &Arc<Session>, copy: lapin::message::Delivery) {
+        let properties = Properties(copy.properties);
+        let mut record = properties.record();
+        if properties.holder().is_some_and(|holder| holder == session.worker.id) {
+            record.attempts = record.attempts.saturating_sub(1);
+            record.strikes = record.strikes.saturating_sub(1);
+        }
+        let mut job = Job::new(session, copy.delivery_tag, properties, copy.data, record);
+        job.hold.get_mut().iter_mut().for_each(|hold| hold.is_held = true);
+        drop(Self(Arc::new(job)));
     }
 
     /// Whether the job should go back as a copy that has its record, and run only then.
@@ -77,11 +85,32 @@ impl Received {
         F: Future<Output = Result<(), BoxError>> + Send + 'static,
     {
         let errand = self.0.session.errand(steps(self.0.clone()));
-        Box::pin(async { errand.await? })
+        Box::pin(async { errand.await?.map_err(gone_if_refused) })
     }
 }
 
 impl Job {
+    fn new(
+        session: &Arc<Session>,
+        tag: u64,
+        properties: Properties,
+        payload: Vec<u8>,
+        record: Record,
+    ) -> Self {
+        let (payload, since) = (Bytes::from(payload), Instant::now());
+        let hold = Hold { tag, since, payload: payload.clone(), is_held: false, is_alone: false };
+        Self {
+            session: session.clone(),
+            properties,
+            payload,
+            record,
+            first_tag: tag,
+            received_at: since,
+            needs_copy: false,
+            hold: Mutex::new(Some(hold)),
+        }
+    }
+
     fn id(&self) -> String {
         let random = || format!("{:016x}-{}", self.session.id, self.first_tag);
         self.properties.id().unwrap_or_else(random)
@@ -89,10 +118,8 @@ impl Job {
 
     async fn ack(&self, hold: Option<Hold>) -> Result<(), BoxError> {
         // An earlier try has sent the acknowledgement, but may not have waited for the broker.
-        let Some(Hold { tag, moved, .. }) = hold else { return self.ping().await };
-        self.session.ack(tag).await?;
-        self.session.held.fetch_sub(moved.is_some().into(), Relaxed);
-        Ok(())
+        let Some(Hold { tag, .. }) = hold else { return self.ping().await };
+        Ok(self.session.ack(tag).await?)
     }
 
     async fn ping(&self) -> Result<(), BoxError> {
@@ -118,8 +145,9 @@ impl Job {
         let mut hold = self.hold.lock().await;
         self.check_is_ours()?;
         if hold.is_some() {
-            let copy = self.properties.for_copy(to, &self.id(), record, error.as_deref());
-            self.session.store(to, copy, &payload).await?;
+            let copy =
+                self.properties.for_copy(&self.session, to, &self.id(), record, error.as_deref());
+            self.session.store_copy(to, copy, &payload).await?;
         }
         self.ack(hold.take()).await
     }
@@ -128,27 +156,35 @@ impl Job {
     /// the broker's `consumer_timeout`. The copy has what is true of the job if this worker dies.
     async fn hold_anew(&self, payload: Bytes, is_alone: bool) -> Result<(), BoxError> {
         let session = &self.session;
-        let mut has_moved = session.moving.lock().await;
+        let mut locks = session.held.lock().await;
         let mut hold = self.hold.lock().await;
         let Some(old) = &*hold else { return Ok(()) };
         self.check_is_ours()?;
-        let mut record = old.moved.unwrap_or(self.record.after_deaths(1));
-        if is_alone {
-            record.strikes = Record::GUILTY;
-        }
-        let (place, id) = (Place::Held(session.id), self.id());
-        *has_moved = true;
-        session.held.fetch_add(1, Relaxed);
-        session.store(place, self.properties.for_copy(place, &id, record, None), &payload).await?;
+        let is_alone = is_alone || old.is_alone;
+        let record =
+            if payload != self.payload && self.record.is_cleared_by_progress(&session.settings) {
+                Record { strikes: 0, ..self.record }.after_deaths(1)
+            } else if is_alone {
+                Record { strikes: Record::GUILTY, ..self.record }.after_deaths(1)
+            } else {
+                self.record.after_deaths(1)
+            };
+        let (place, id) = (locks.place(session).await?, self.id());
+        let copy = self.properties.for_copy(session, place, &id, record, None);
+        session.store(place, copy, &payload).await?;
 
-        let copy = session.get(place).await.map_err(lost)?;
-        let copy = copy.filter(|copy| Properties(copy.properties.clone()).id() == Some(id));
-        let Some(copy) = copy else {
-            session.abandon();
-            return Err(LeaseLost::new().into());
+        let tag = loop {
+            let Some(copy) = session.get(place).await.map_err(lost)? else {
+                session.abandon();
+                return Err(LeaseLost::new().into());
+            };
+            // The queue's last session may have ended so lately that its copies were not yet there.
+            if !copy.redelivered && Properties(copy.properties.clone()).id().as_ref() == Some(&id) {
+                break copy.delivery_tag;
+            }
+            Received::send_back(session, copy);
         };
-        let new =
-            Hold { tag: copy.delivery_tag, since: Instant::now(), payload, moved: Some(record) };
+        let new = Hold { tag, since: Instant::now(), payload, is_held: true, is_alone };
         self.ack(hold.replace(new)).await
     }
 
@@ -158,10 +194,13 @@ impl Job {
             return Ok(());
         };
         if !self.session.is_blocked() {
-            let _ = self.replace(Place::Back, payload, self.record, None).await;
+            let to = self.properties.pause_left().map_or(Place::Back, Place::Wait);
+            let _ = self.replace(to, payload, self.record, None).await;
         }
-        if let Some(Hold { tag, .. }) = self.hold.lock().await.take() {
-            self.session.channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await?;
+        if let Some(Hold { tag, is_held, .. }) = self.hold.lock().await.take() {
+            // A `Held` queue passes what is rejected on to `Back`.
+            let options = BasicRejectOptions { requeue: !is_held };
+            self.session.channel.basic_reject(tag, options).await?;
         }
         Ok(())
     }

@@ -1,7 +1,10 @@
 //! A consumer on a RabbitMQ queue. A job is a worker's for as long as its channel is open, so a
 //! renewal mostly checks that it still is.
 
+mod buried;
+mod held;
 mod intake;
+mod keeper;
 mod message;
 mod properties;
 mod session;
@@ -20,7 +23,7 @@ use tower_drain::BoxError;
 
 use self::intake::Intake;
 use self::message::Received;
-use self::session::Session;
+use self::session::{Session, Worker};
 use crate::broker::{Broker, Deliveries, Reply, describe, within};
 use crate::reconnect::Supplier;
 use crate::settings::{FETCH_WAIT, REPLY_TIMEOUT, Settings};
@@ -32,6 +35,7 @@ pub(crate) const CHECK_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct RabbitMq {
     builder: Supplier<DefaultConnectionBuilder>,
     settings: Settings,
+    worker: Arc<Worker>,
     prefetch: u16,
     /// This is `None` while there is no connection.
     intake: Arc<Mutex<Option<Intake>>>,
@@ -43,12 +47,13 @@ impl RabbitMq {
         builder: Supplier<DefaultConnectionBuilder>,
         settings: Settings,
     ) -> Result<Self, BoxError> {
-        let session = Session::open(&builder, &settings).await?;
+        let worker = Worker::new();
+        let session = Session::open(&builder, &settings, &worker).await?;
         setup::check(&session.connection, &settings).await?;
         let intake = Arc::new(Mutex::new(Some(Intake::new(session))));
         let mut _tending = JoinSet::new();
         _tending.spawn(tend(intake.clone()));
-        Ok(Self { builder, settings, prefetch: 1, intake, _tending })
+        Ok(Self { builder, settings, worker, prefetch: 1, intake, _tending })
     }
 
     /// Connects again if it has to.
@@ -56,15 +61,17 @@ impl RabbitMq {
         let mut slot = self.intake.lock().await;
         if let Some(broken) = slot.take_if(|intake| !intake.session.is_open()) {
             broken.session.abandon();
+            return Err("the channel to RabbitMQ has closed".into());
         }
-        let intake = match slot.take() {
+        let mut intake = match slot.take() {
             Some(intake) => intake,
             None => {
                 // The box keeps this rare, large future out of every fetch's own.
-                let session = Box::pin(Session::open(&self.builder, &self.settings));
-                Intake::new(within(REPLY_TIMEOUT, session).await?)
+                let session = Box::pin(Session::open(&self.builder, &self.settings, &self.worker));
+                Intake::new(within(REPLY_TIMEOUT, session).await.map_err(setup::gone_if_refused)?)
             }
         };
+        intake.begin();
         Ok(MutexGuard::map(slot, |slot| slot.insert(intake)))
     }
 }
@@ -80,6 +87,14 @@ impl Broker for RabbitMq {
         Box::pin(async move { Ok(runnable(self.intake().await?.take_returned(room).await?)) })
     }
 
+    fn retry_buried(&self) -> Reply<'_, u64> {
+        // A session of its own leaves the worker's alone, whatever fails.
+        Box::pin(async {
+            let session = Session::open(&self.builder, &self.settings, &self.worker);
+            buried::retry(within(REPLY_TIMEOUT * 2, session).await?).await
+        })
+    }
+
     fn set_concurrency(&mut self, jobs: usize) {
         self.prefetch = u16::try_from(jobs).unwrap_or(u16::MAX).max(1);
     }
@@ -89,6 +104,7 @@ impl Broker for RabbitMq {
             let mut slot = self.intake.lock().await;
             slot.take_if(|intake| !intake.session.is_open());
             let Some(intake) = &mut *slot else { return Ok(Vec::new()) };
+            intake.chores.abort_all();
             // If this fails, the broker takes the jobs back when the channel ends.
             Ok(runnable(intake.stop().await.unwrap_or_default()))
         })
@@ -96,7 +112,9 @@ impl Broker for RabbitMq {
 
     fn close(&self) -> Reply<'_> {
         Box::pin(async {
-            let Some(mut intake) = self.intake.lock().await.take() else { return Ok(()) };
+            let verdict =
+                || self.worker.loss.get().map_or(Ok(()), |loss| Err(loss.as_str().into()));
+            let Some(mut intake) = self.intake.lock().await.take() else { return verdict() };
             within(REPLY_TIMEOUT, intake.flush()).await.map_err(|error| {
                 format!("the last acknowledgements may not have been stored: {error}")
             })?;
@@ -104,7 +122,7 @@ impl Broker for RabbitMq {
             let goodbye = async |of: &Connection| of.close(REPLY_SUCCESS, "stopped".into()).await;
             let Session { connection, publisher, .. } = &*intake.session;
             let _ = timeout(FETCH_WAIT, join(goodbye(connection), goodbye(publisher))).await;
-            Ok(())
+            verdict()
         })
     }
 }

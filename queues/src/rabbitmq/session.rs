@@ -2,26 +2,28 @@
 //! consumes. Copies are published on the other connection, because a broker that is short of memory
 //! stops reading from a publisher, and would then miss the acknowledgements that free its memory.
 
+use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex as SyncMutex, PoisonError};
+use std::sync::{Arc, Mutex as SyncMutex, OnceLock, PoisonError};
 
 use futures_util::future::try_join_all;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicPublishOptions, QueueDeclareOptions};
+use lapin::protocol::AMQPSoftError;
 use lapin::protocol::constants::REPLY_SUCCESS;
-use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{
     BasicProperties, Channel, Confirmation, Connection, Consumer, DefaultConnectionBuilder,
-    ErrorKind,
 };
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tower_drain::BoxError;
 use tower_drain::worker::{LeaseLost, QueueGone};
 
-use super::setup::Place;
+use super::held::{Locks, Trail};
+use super::keeper::{self, Key};
+use super::setup::{Place, answer, check_rights};
 use crate::batch::Batcher;
 use crate::reconnect::Supplier;
 use crate::settings::Settings;
@@ -29,7 +31,23 @@ use crate::settings::Settings;
 /// How many copies can be on their way at once. Each needs a channel.
 const PUBLISHERS: usize = 32;
 
+/// What a worker knows from one session to the next.
+pub(super) struct Worker {
+    pub(super) id: String,
+    pub(super) trail: Trail,
+    /// How jobs were lost, if they were.
+    pub(super) loss: OnceLock<String>,
+}
+
+impl Worker {
+    pub(super) fn new() -> Arc<Self> {
+        let id = format!("{:016x}", fastrand::u64(..));
+        Arc::new(Self { id, trail: Trail::default(), loss: OnceLock::new() })
+    }
+}
+
 pub(super) struct Session {
+    pub(super) worker: Arc<Worker>,
     pub(super) settings: Settings,
     pub(super) id: u64,
     pub(super) connection: Connection,
@@ -42,17 +60,21 @@ pub(super) struct Session {
     publishing: Semaphore,
     /// Each errand holds a receiver.
     errands: watch::Sender<()>,
-    /// One job at a time moves to this session's own queue, so that it gets its own copy back. This
-    /// says whether any has.
-    pub(super) moving: Mutex<bool>,
-    /// The jobs that may be in that queue.
-    pub(super) held: AtomicUsize,
+    /// One job at a time moves to this session's own queue, so that it gets its own copy back.
+    pub(super) held: Mutex<Locks>,
+    /// The `Wait` queues for which this session has added a ticket to the index.
+    announced: SyncMutex<HashSet<Key>>,
+    /// Whether a job was ever taken from `Back`.
+    pub(super) has_taken_back: AtomicBool,
+    /// Whether the worker has read `Back` since the keeper last looked.
+    pub(super) has_read_back: AtomicBool,
 }
 
 impl Session {
     pub(super) async fn open(
         builder: &Supplier<DefaultConnectionBuilder>,
         settings: &Settings,
+        worker: &Arc<Worker>,
     ) -> Result<Arc<Self>, BoxError> {
         let builder = builder.get().await?;
         let connection = builder.connect().await?;
@@ -60,6 +82,7 @@ impl Session {
         let channel = connection.create_channel().await?;
         let for_acks = channel.clone();
         let session = Self {
+            worker: worker.clone(),
             settings: settings.clone(),
             id: fastrand::u64(..),
             connection,
@@ -70,10 +93,14 @@ impl Session {
             idle_publishers: SyncMutex::default(),
             publishing: Semaphore::new(PUBLISHERS),
             errands: watch::Sender::new(()),
-            moving: Mutex::new(false),
-            held: 0.into(),
+            held: Mutex::default(),
+            announced: SyncMutex::default(),
+            has_taken_back: false.into(),
+            has_read_back: false.into(),
         };
-        session.count(ShortString::try_new(&settings.queue)?).await.map_err(gone_if_not_found)?;
+        let queue = ShortString::try_new(&settings.queue)?;
+        Self::count(&session.channel, queue).await.map_err(gone_if_not_found)?;
+        check_rights(&session.connection, settings).await?;
         Place::Back.declare(&session.connection, settings).await?;
         Ok(Arc::new(session))
     }
@@ -115,13 +142,14 @@ impl Session {
     }
 
     /// The number of messages that are ready in a queue.
-    pub(super) async fn count(&self, queue: ShortString) -> lapin::Result<u32> {
+    pub(super) async fn count(channel: &Channel, queue: ShortString) -> lapin::Result<u32> {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        Ok(self.channel.queue_declare(queue, passive, FieldTable::default()).await?.message_count())
+        Ok(channel.queue_declare(queue, passive, FieldTable::default()).await?.message_count())
     }
 
     pub(super) async fn get(&self, place: Place) -> Result<Option<Delivery>, BoxError> {
         let got = self.channel.basic_get(place.name(&self.settings)?, Default::default()).await?;
+        self.has_taken_back.fetch_or(place == Place::Back && got.is_some(), Relaxed);
         Ok(got.map(|message| message.delivery))
     }
 
@@ -141,21 +169,46 @@ impl Session {
         self.acks.call(tag).await.map_err(lost)
     }
 
-    /// Returns when the broker has stored the message. A queue of ours is made when it is needed.
+    /// Stores a copy of a job, and sees to it that the keeper knows of its queue.
+    pub(super) async fn store_copy(
+        self: &Arc<Self>,
+        place: Place,
+        properties: BasicProperties,
+        payload: &[u8],
+    ) -> Result<(), BoxError> {
+        let is_new_queue = self.store(place, properties, payload).await?;
+        let Some(key) = keeper::key(place) else { return Ok(()) };
+        if self.announced().insert(key) || is_new_queue {
+            let session = self.clone();
+            self.errand(async move {
+                if keeper::announce(&session, key).await.is_err() {
+                    session.announced().remove(&key);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn announced(&self) -> std::sync::MutexGuard<'_, HashSet<Key>> {
+        self.announced.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns when the broker has stored the message, and says whether its queue had to be made.
     pub(super) async fn store(
         &self,
         place: Place,
         properties: BasicProperties,
         payload: &[u8],
-    ) -> Result<(), BoxError> {
+    ) -> Result<bool, BoxError> {
         let queue = place.name(&self.settings)?;
         let mut answer = self.publish(&queue, properties.clone(), payload).await?;
-        if let Confirmation::Ack(Some(_unroutable)) = answer {
+        let is_missing = matches!(answer, Confirmation::Ack(Some(_)));
+        if is_missing {
             place.declare(&self.connection, &self.settings).await?;
             answer = self.publish(&queue, properties, payload).await?;
         }
         match answer {
-            Confirmation::Ack(None) => Ok(()),
+            Confirmation::Ack(None) => Ok(is_missing),
             _ => Err(format!("the queue '{queue}' refused the job; it may be full").into()),
         }
     }
@@ -209,12 +262,8 @@ pub(super) fn lost(error: impl std::fmt::Display) -> LeaseLost {
 
 /// The user's queue is not made again, because nothing says how it was declared.
 fn gone_if_not_found(error: lapin::Error) -> BoxError {
-    match error.kind() {
-        ErrorKind::ProtocolError(answer)
-            if *answer.kind() == AMQPErrorKind::Soft(AMQPSoftError::NOTFOUND) =>
-        {
-            QueueGone::new(error).into()
-        }
+    match answer(&error) {
+        Some(AMQPSoftError::NOTFOUND) => QueueGone::new(error).into(),
         _ => error.into(),
     }
 }

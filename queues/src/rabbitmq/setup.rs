@@ -1,19 +1,20 @@
 //! The queues that a worker declares. Copies of jobs go there, and never into the user's queue,
 //! whose limits RabbitMQ cannot tell a client.
 
+use std::error::Error;
 use std::time::Duration;
 
-use lapin::Connection;
 use lapin::options::QueueDeclareOptions;
+use lapin::protocol::{AMQPErrorKind, AMQPHardError, AMQPSoftError};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::{Channel, Connection, ErrorKind};
 use tower_drain::BoxError;
+use tower_drain::worker::QueueGone;
 
 use crate::broker::millis;
 use crate::settings::Settings;
 
-/// A copy that was stored for a worker which then died goes on after this long.
-const UNCLAIMED: Duration = Duration::from_secs(30);
-/// The queue of a worker that died is deleted after this long. Its jobs have left it by then.
+/// A `Held` queue that no worker has needed for this long is deleted. Its jobs have left it by then.
 const ABANDONED: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// Shorter pauses share a queue.
 const SHORTEST_WAIT: u64 = 256;
@@ -25,8 +26,11 @@ pub(super) enum Place {
     Back,
     /// Jobs that go on to `Back` after this pause.
     Wait(Duration),
-    /// The running jobs of the session with this id. They go on to `Back` when it ends.
-    Held(u64),
+    /// The names of the `Wait` queues that exist, for the one worker that keeps them in use.
+    Index,
+    /// The running jobs of the session that has locked this number. If it ends, they expire, and go
+    /// on to `Back`.
+    Held(u32),
     /// The user's dead queue.
     Dead,
 }
@@ -38,49 +42,63 @@ impl Place {
     ) -> Result<ShortString, BoxError> {
         Ok(ShortString::try_new(match self {
             Self::Back => format!("{queue}.tower-drain-v1.back"),
-            // Messages expire only at the head of a queue, so one holds only pauses that are alike.
-            Self::Wait(pause) => {
-                let longest = millis(pause).max(SHORTEST_WAIT).next_power_of_two();
-                format!("{queue}.tower-drain-v1.wait.{longest}ms")
-            }
-            Self::Held(session) => format!("{queue}.tower-drain-v1.held.{session:016x}"),
+            Self::Wait(pause) => format!("{queue}.tower-drain-v1.wait.{}ms", longest_wait(pause)),
+            Self::Index => format!("{queue}.tower-drain-v1.index"),
+            Self::Held(number) => format!("{queue}.tower-drain-v1.held.{number}"),
             Self::Dead => dead.clone(),
         })?)
     }
 
-    /// Declares the queue, or only checks it if it is the user's.
+    /// Declares the queue, or only checks it if it is the user's. Returns how many messages are ready.
     pub(super) async fn declare(
         self,
         connection: &Connection,
         settings: &Settings,
-    ) -> Result<(), BoxError> {
-        let text = |value: &str| AMQPValue::LongString(value.into());
-        let time = |value| AMQPValue::LongLongInt(millis(value).cast_signed());
+    ) -> Result<u32, BoxError> {
         let mut arguments = FieldTable::default();
         let mut set = |name: &str, value| _ = arguments.insert(name.into(), value);
         set("x-queue-type", text("quorum"));
         set("x-overflow", text("reject-publish"));
-        if self == Self::Back {
-            // From version 4, a queue deletes a message after 20 deliveries unless it is told otherwise.
-            set("x-delivery-limit", AMQPValue::LongInt(i32::MAX));
-        } else {
+        // From version 4, a queue gives up on a message after 20 deliveries unless it is told otherwise.
+        set("x-delivery-limit", AMQPValue::LongInt(i32::MAX));
+        if let Self::Wait(_) | Self::Held(_) = self {
             set("x-dead-letter-exchange", text(""));
             set("x-dead-letter-routing-key", text(Self::Back.name(settings)?.as_str()));
             // Without this, a job can be dropped on its way.
             set("x-dead-letter-strategy", text("at-least-once"));
         }
-        if let Self::Held(_) = self {
-            set("x-delivery-limit", AMQPValue::LongInt(0));
-            set("x-message-ttl", time(UNCLAIMED));
-            set("x-expires", time(ABANDONED));
+        match self {
+            Self::Held(_) => {
+                set("x-expires", AMQPValue::LongLongInt(millis(ABANDONED).cast_signed()));
+            }
+            Self::Index => set("x-single-active-consumer", AMQPValue::Boolean(true)),
+            _ => {}
         }
         let passive = self == Self::Dead;
         let options = QueueDeclareOptions { durable: true, passive, ..Default::default() };
         // A refusal closes its channel, which must not be the one that holds the jobs.
         let channel = connection.create_channel().await?;
-        channel.queue_declare(self.name(settings)?, options, arguments).await?;
-        Ok(())
+        Ok(channel.queue_declare(self.name(settings)?, options, arguments).await?.message_count())
     }
+}
+
+/// Messages expire only at the head of a queue, so one holds only pauses that are alike: those up to
+/// this many milliseconds.
+pub(super) fn longest_wait(pause: Duration) -> u64 {
+    millis(pause).max(SHORTEST_WAIT).next_power_of_two()
+}
+
+/// Declares a queue that only this connection can use, and that ends with it or with its consumer.
+pub(super) async fn declare_private(
+    connection: &Connection,
+    name: ShortString,
+    mut arguments: FieldTable,
+) -> lapin::Result<Channel> {
+    arguments.insert("x-queue-type".into(), text("classic"));
+    let options = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
+    let channel = connection.create_channel().await?;
+    channel.queue_declare(name, options, arguments).await?;
+    Ok(channel)
 }
 
 /// Finds now what would otherwise fail at the first burial, or run a job twice at once.
@@ -91,7 +109,69 @@ pub(super) async fn check(connection: &Connection, settings: &Settings) -> Resul
         let lease = settings.lease;
         Err(format!("the lease, {lease:?}, must not exceed the heartbeat timeout, {heartbeat:?}"))?;
     }
-    // This is the longest of the names.
-    Place::Held(0).name(settings)?;
-    Place::Dead.declare(connection, settings).await
+    Place::Dead.declare(connection, settings).await.map(drop)
+}
+
+/// Finds the rights that would otherwise be missed at the first fetch or the first deploy.
+pub(super) async fn check_rights(
+    connection: &Connection,
+    settings: &Settings,
+) -> Result<(), BoxError> {
+    check_right_to_copy(connection, settings).await?;
+    check_right_to_consume(connection, settings).await
+}
+
+/// A queue with a dead-letter exchange takes the rights to configure and read it, and to write to
+/// that exchange. A publish would show the last too, but has no answer under a memory alarm.
+async fn check_right_to_copy(connection: &Connection, settings: &Settings) -> Result<(), BoxError> {
+    // No other name is longer.
+    let name = format!("{}.tower-drain-v1.check.{:015x}", settings.queue, fastrand::u64(..) >> 4);
+    let name = ShortString::try_new(name)?;
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-dead-letter-exchange".into(), text(""));
+    let channel = declare_private(connection, name.clone(), arguments).await?;
+    channel.queue_delete(name, Default::default()).await?;
+    Ok(())
+}
+
+/// The broker checks the right before the arguments, so an invalid one keeps this from taking a job.
+async fn check_right_to_consume(
+    connection: &Connection,
+    settings: &Settings,
+) -> Result<(), BoxError> {
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-priority".into(), text("none: this only tests the right to read"));
+    let (queue, channel) =
+        (ShortString::try_new(&settings.queue)?, connection.create_channel().await?);
+    match channel.basic_consume(queue, "".into(), Default::default(), arguments).await {
+        Err(error) if answer(&error) != Some(AMQPSoftError::PRECONDITIONFAILED) => {
+            Err(error.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Why the broker refused a call, if that is what the error is.
+pub(super) fn answer(error: &(dyn Error + 'static)) -> Option<AMQPSoftError> {
+    let ErrorKind::ProtocolError(answer) = error.downcast_ref::<lapin::Error>()?.kind() else {
+        return None;
+    };
+    if let AMQPErrorKind::Soft(kind) = answer.kind() { Some(kind.clone()) } else { None }
+}
+
+/// Marks a wrong password or a missing right as a refusal that will last.
+pub(super) fn gone_if_refused(error: BoxError) -> BoxError {
+    let Some(ErrorKind::ProtocolError(answer)) = error.downcast_ref().map(lapin::Error::kind)
+    else {
+        return error;
+    };
+    match answer.kind() {
+        AMQPErrorKind::Soft(AMQPSoftError::ACCESSREFUSED)
+        | AMQPErrorKind::Hard(AMQPHardError::NOTALLOWED) => QueueGone::new(error).into(),
+        _ => error,
+    }
+}
+
+pub(super) fn text(value: &str) -> AMQPValue {
+    AMQPValue::LongString(value.into())
 }

@@ -4,8 +4,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, FromRedisValue, Script, ScriptInvocation};
+use redis::{
+    AsyncConnectionConfig, Client, ErrorKind, FromRedisValue, RedisError, Script, ScriptInvocation,
+};
 use tower_drain::BoxError;
+use tower_drain::worker::QueueGone;
 
 use crate::batch::Batcher;
 use crate::broker::millis;
@@ -19,8 +22,10 @@ macro_rules! script {
 }
 
 static ACK: LazyLock<Script> = script!("ack.lua");
+pub(super) static CHECK: LazyLock<Script> = script!("check.lua");
 pub(super) static LEAVE: LazyLock<Script> = script!("shared.lua", "leave.lua");
 pub(super) static RECLAIM: LazyLock<Script> = script!("shared.lua", "reclaim.lua");
+pub(super) static RETRY: LazyLock<Script> = script!("shared.lua", "retry.lua");
 pub(super) static SETTLE: LazyLock<Script> = script!("shared.lua", "settle.lua");
 pub(super) static TRIM: LazyLock<Script> = script!("shared.lua", "trim.lua");
 
@@ -43,8 +48,31 @@ impl Connection {
         &self,
         script: ScriptInvocation<'_>,
     ) -> Result<T, BoxError> {
-        self.call(|redis| async move { script.invoke_async(&mut (*redis).clone()).await }).await
+        let reply =
+            self.call(|redis| async move { script.invoke_async(&mut (*redis).clone()).await });
+        reply.await.map_err(gone_if_refused)
     }
+}
+
+/// Marks the errors that no retry mends. A group is not made again, because nothing says which
+/// entries it had finished.
+pub(super) fn gone_if_refused(error: BoxError) -> BoxError {
+    // A script's error has the code only in its text, or has none, depending on the version.
+    const REFUSALS: [&str; 7] = [
+        "NOGROUP",
+        "NOAUTH",
+        "WRONGPASS",
+        "NOPERM",
+        "read only replica",
+        "ACL failure",
+        "user executing the script",
+    ];
+    let is_refusal = |error: &RedisError| {
+        let text = error.to_string();
+        error.kind() == ErrorKind::AuthenticationFailed
+            || REFUSALS.iter().any(|sign| text.contains(sign) || error.code() == Some(sign))
+    };
+    if error.downcast_ref().is_some_and(is_refusal) { QueueGone::new(error).into() } else { error }
 }
 
 pub(super) struct Consumer {
@@ -72,7 +100,7 @@ impl Place {
 }
 
 impl Consumer {
-    pub(super) fn new(client: Supplier<Client>, settings: Settings) -> Self {
+    pub(super) fn new(connection: Arc<Connection>, settings: Settings) -> Self {
         let Settings { queue, dead, group, .. } = settings.clone();
         let lease = millis(settings.lease);
         // Peers read the lease from the name, so a deploy can change it.
@@ -81,7 +109,6 @@ impl Consumer {
         let progress = format!("{queue}:tower-drain-v1:{group}");
         let schedule = format!("{queue}:tower-drain-v1-schedule:{group}");
         let place = Arc::new(Place { keys: [queue, progress, schedule, dead], group, name, lease });
-        let connection = Arc::new(Connection::to(client, settings.call_timeout()));
 
         let for_acks = (place.clone(), connection.clone());
         let acks = Batcher::spawn(move |entries: Vec<(String, u32)>| {

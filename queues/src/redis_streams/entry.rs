@@ -10,7 +10,7 @@ use redis::{ScriptInvocation, Value};
 use tower_drain::BoxError;
 
 use super::consumer::{Consumer, SETTLE};
-use crate::broker::{ATTEMPTS, Delivery, ERROR, ID, PREFIX, Record, Reply, millis, owned};
+use crate::broker::{ATTEMPTS, Delivery, ERROR, ID, PREFIX, QUEUE, Record, Reply, millis, owned};
 
 /// What `settle.lua` answers for an entry that it cannot park.
 const TRIMMED: u8 = 2;
@@ -107,6 +107,11 @@ impl Delivery for Entry {
     fn renew(&self, payload: Bytes) -> Reply<'_> {
         let mut script = self.script("renew");
         self.add_payload(&mut script, &payload);
+        if self.has_saved.load(Relaxed)
+            && self.record().is_cleared_by_progress(&self.consumer.settings)
+        {
+            script.arg("clear");
+        }
         Box::pin(self.run(script))
     }
 
@@ -132,6 +137,7 @@ impl Delivery for Entry {
     fn bury(&self, payload: Bytes, attempts: u32, error: String) -> Reply<'_> {
         let mut script = self.copy("bury", &payload);
         script.arg(ATTEMPTS).arg(attempts).arg(ERROR).arg(error);
+        script.arg(QUEUE).arg(&self.consumer.settings.queue);
         Box::pin(self.run(script))
     }
 }

@@ -28,6 +28,7 @@ if verb == 'isolate' then
   redis.call('HSET', progress, id .. ':strikes', ARGV[7])
 elseif verb == 'renew' then
   if pending then save(ARGV[7]) end
+  if pending and ARGV[8] == 'clear' then redis.call('HDEL', progress, id .. ':strikes') end
   if entry then
     redis.call('XCLAIM', stream, group, consumer, 0, id, 'JUSTID')
   elseif pending then

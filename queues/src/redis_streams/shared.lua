@@ -1,4 +1,4 @@
--- The start of every script but the one that acknowledges.
+-- The start of every script but those that acknowledge and that check.
 local stream, progress, schedule, dead = unpack(KEYS)
 local group, consumer, lease = ARGV[1], ARGV[2], tonumber(ARGV[3])
 -- This consumer owns the entries that were handed back, or that wait for a retry.
