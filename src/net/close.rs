@@ -90,7 +90,7 @@ pub(super) fn linger(
     };
     let close = Close::new(is_broken, traffic.is_upgraded() && status.is_stopping());
     // A broken response is in the report already, and nothing makes it whole.
-    let owed = if is_broken && status.is_cut() { 0 } else { traffic.owed };
+    let owed = if is_broken && status.is_cut() { 0 } else { traffic.owed_at_close() };
     (status.is_stopping() || is_broken || !timeouts.limit.is_zero() || owed > INITIAL_WINDOW)
         .then_some(Linger { written: traffic.written, owed, close, timeouts, is_request })
 }

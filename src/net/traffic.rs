@@ -7,7 +7,7 @@ use super::http2::Http2;
 use crate::Guard;
 use crate::drain::Watcher;
 use crate::http::Notice;
-use crate::socket::HTTP2_PREFACE as PREFACE;
+use crate::socket::{HTTP2_PREFACE as PREFACE, SENDS_AWAY};
 use crate::sync::Arc;
 
 #[derive(Default)]
@@ -49,6 +49,18 @@ pub(super) struct Upgrade {
     _guard: Arc<Guard>,
     /// The guard may belong to a child drain, which is cut alone.
     pub(super) watchers: [Watcher; 2],
+    /// The handler's last write was a WebSocket's Close that sends the client elsewhere.
+    has_sent_away: bool,
+}
+
+impl Upgrade {
+    #[cold]
+    fn note_write(&mut self, bufs: &[IoSlice<'_>]) {
+        self.has_sent_away = matches!(
+            bufs.first().map(|buf| &**buf),
+            Some(&[0x88, _, high, low, ..]) if SENDS_AWAY.contains(&u16::from_be_bytes([high, low]))
+        );
+    }
 }
 
 /// What a connection's client can still expect.
@@ -77,7 +89,11 @@ impl Traffic {
             (Notice::Upgraded(None), _) => Response::ExemptUpgrade,
             (Notice::Upgraded(Some(guard)), _) => {
                 let watchers = [Watcher::new(guard.state()), Watcher::new(guard.state())];
-                Response::Upgraded(Box::new(Upgrade { _guard: guard, watchers }))
+                Response::Upgraded(Box::new(Upgrade {
+                    _guard: guard,
+                    watchers,
+                    has_sent_away: false,
+                }))
             }
         };
     }
@@ -88,14 +104,27 @@ impl Traffic {
         let Poll::Ready(Ok(count)) = *result else { return };
         self.written += count as u64;
         self.has_read_since_writing = false;
-        let is_owed = match (&mut self.wire, &self.response) {
+        let is_owed = match (&mut self.wire, &mut self.response) {
             (Wire::Http2(http2), _) => http2.write(bufs, count),
+            (_, Response::Upgraded(upgrade)) => {
+                upgrade.note_write(bufs);
+                false
+            }
             (_, response) => {
                 matches!(response, Response::Unknown | Response::Known { claim: Claim::Output, .. })
             }
         };
         if is_owed {
             self.owed = self.written;
+        }
+    }
+
+    /// How far the output has to arrive, once the connection has been dropped. The handler of an
+    /// upgrade owes all that it wrote, unless it gave up on a write or sent its client away.
+    pub(super) fn owed_at_close(&self) -> u64 {
+        match &self.response {
+            Response::Upgraded(it) if !it.has_sent_away && !self.is_blocked => self.written,
+            _ => self.owed,
         }
     }
 

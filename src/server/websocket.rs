@@ -8,11 +8,10 @@ use std::task::{Context, Poll, ready};
 use tokio::io::AsyncWrite;
 
 use super::io::Accepted;
+use crate::socket::SENDS_AWAY;
 
 /// A Close frame with the code 1001.
 const GOING_AWAY: &[u8] = b"\x88\x02\x03\xe9";
-/// The codes for going away, and for a restart.
-const SENDS_AWAY: [u16; 2] = [1001, 1012];
 const CLOSE: u8 = 8;
 const LAST_FRAGMENT: u8 = 0x80;
 const MASKED: u8 = 0x80;

@@ -10,6 +10,9 @@ use std::io;
 
 pub(crate) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
+/// The codes of a WebSocket's Close that send its client elsewhere: going away, and a restart.
+pub(crate) const SENDS_AWAY: [u16; 2] = [1001, 1012];
+
 /// What an operation fails with, once the stop has ended the connection.
 #[cold]
 pub(crate) fn cut_error() -> io::Error {

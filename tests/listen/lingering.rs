@@ -3,13 +3,17 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use axum::Router;
+use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
 use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tower::Layer;
+use tower_drain::http::DrainLayer;
 use tower_drain::net::Listener;
 use tower_drain::{Drain, Phase};
 
-use crate::common::client::{read_head, read_response, send};
+use crate::common::client::{read_head, read_response, send, upgrade};
 use crate::common::soon;
 use crate::support::{ANY_PORT, Kind, alone, shutdown, stop};
 
@@ -74,6 +78,29 @@ mod on_any_kernel {
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn under_a_stock_server_what_a_websocket_wrote_is_owed_unless_it_sent_its_client_away() {
+    let stop_after = async |code| {
+        let shutdown = shutdown(6);
+        let drain = shutdown.drain();
+        let export = async move |mut socket: WebSocket| {
+            socket.send(vec![0; KIB << 10].into()).await.unwrap();
+            let close = CloseFrame { code, reason: "".into() };
+            socket.send(Message::Close(Some(close))).await.unwrap();
+        };
+        let app = Router::new().fallback(async move |it: WebSocketUpgrade| it.on_upgrade(export));
+        let listener = Listener::new(&drain, TcpListener::bind(ANY_PORT).await.unwrap());
+        let mut stalled = connect_narrow(listener.local_addr().unwrap()).await;
+        let closed = listener.closed();
+        let server = axum::serve(listener, DrainLayer::new(&drain).layer(app));
+        shutdown.server("http", server.with_graceful_shutdown(closed));
+        tokio::spawn(shutdown.run());
+        upgrade(&mut stalled, "/").await;
+        stop(&shutdown).await.is_clean()
+    };
+    assert_eq!(tokio::join!(stop_after(1000), stop_after(1001)), (false, true));
 }
 
 #[tokio::test]
