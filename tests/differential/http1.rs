@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::outcome::{Answer, Outcome, Record};
-use crate::script::{Ask, Ending, filler, rest};
+use crate::script::{Ask, Ending, Reading, filler, rest};
 use crate::servers::Io;
 
 const UPGRADE: &str = "GET /ws HTTP/1.1\r\nHost: test\r\nConnection: Upgrade\r\n\
@@ -33,6 +33,8 @@ struct Progress {
     answered: usize,
     /// No more requests may be sent.
     is_over: bool,
+    /// The request whose response said `Connection: close`.
+    closed_by: Option<usize>,
 }
 
 impl<'a> Client<'a> {
@@ -103,6 +105,12 @@ impl Client<'_> {
             self.wait_for(|now| now.heard > nth).await;
         }
         rest(ask.upload.pause).await;
+        // curl and Node give up on an upload at a close that they did not ask for.
+        let is_wanted =
+            matches!(ask.reading, Reading::Afterwards(_)) && ending == Ending::KeepAlive;
+        if is_wanted && self.progress.borrow().closed_by == Some(nth) {
+            return io.shutdown().await;
+        }
         write(io, &body[first..]).await?;
         if let Some(pause) = ask.stray_line_end {
             rest(pause).await;
@@ -196,7 +204,7 @@ impl Client<'_> {
         }
         let value = |name| fields.iter().find_map(|field| field.strip_prefix(name));
         if value("connection: ") == Some("close") {
-            self.progress.send_modify(|now| now.is_over = true);
+            self.progress.send_modify(|now| (now.is_over, now.closed_by) = (true, Some(nth)));
         }
         rest(ask.read_pause).await;
         if answer.status == 101 {

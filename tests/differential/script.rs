@@ -20,6 +20,8 @@ pub struct Script {
     pub is_threaded: bool,
     /// Only our server has this setting.
     pub max_age: Option<u64>,
+    /// Idle clients hold all of our server's connections when this one comes.
+    pub is_full: bool,
     pub asks: Vec<Ask>,
 }
 
@@ -132,7 +134,12 @@ impl Script {
         let dice = &mut Rng::with_seed(seed);
         let max_age = (dice.u8(..6) == 0).then(|| pick(dice, &[200, 900]));
         let (protocol, asks) = if dice.u8(..3) == 0 { http2(dice) } else { http1(dice) };
-        Self { seed, protocol, is_tls: dice.u8(..3) == 0, is_threaded: dice.bool(), max_age, asks }
+        let (is_tls, is_threaded) = (dice.u8(..3) == 0, dice.bool());
+        let mut script =
+            Self { seed, protocol, is_tls, is_threaded, max_age, is_full: false, asks };
+        // The wait for room would count against a handshake, and would decide a race.
+        script.is_full = !is_tls && !script.has_race() && dice.u8(..4) == 0;
+        script
     }
 
     pub fn is_grpc(&self) -> bool {
@@ -286,8 +293,9 @@ pub async fn rest(ms: u64) {
 
 impl fmt::Display for Script {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { protocol, is_tls, is_threaded, max_age, asks, .. } = self;
+        let Self { protocol, is_tls, is_threaded, max_age, is_full, asks, .. } = self;
         write!(f, "{protocol:?}, TLS {is_tls}, threaded {is_threaded}, age {max_age:?}")?;
+        write!(f, ", full {is_full}")?;
         if asks.len() > 8 {
             return write!(f, ", {} requests such as {:?}", asks.len(), asks[0]);
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use axum::Router;
 use futures_util::stream;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::server::TlsStream;
@@ -45,8 +45,16 @@ pub async fn ours(script: &Script, app: Router) -> SocketAddr {
     if script.is_tls {
         server = server.tls_config(TLS.0.clone());
     }
+    if script.is_full {
+        server = server.max_connections(1);
+    }
     let address = server.await.unwrap().local_addr().unwrap();
     tokio::spawn(shutdown.run());
+    if script.is_full {
+        let mut idle = TcpStream::connect(address).await.unwrap();
+        idle.write_all(b"GET /livez HTTP/1.1\r\nHost: test\r\n\r\n").await.unwrap();
+        tokio::spawn(async move { tokio::io::copy(&mut idle, &mut tokio::io::sink()).await });
+    }
     address
 }
 

@@ -15,6 +15,8 @@ use crate::websocket;
 const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
     Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n";
 
+const TRAILERS: &[u8] = b"\r\n0\r\nx-sum: 1\r\n\r\n";
+
 pub async fn play(scene: &Scene, client: &Client) {
     let Some(mut link) = scene.connect(client).await else { return };
     for &(at, ask) in &client.requests {
@@ -29,8 +31,14 @@ pub async fn play(scene: &Scene, client: &Client) {
 
 /// A kept-alive client whose next request arrives while the server is not running.
 pub async fn wait_for_pause(scene: &Scene, pause: usize) {
-    let client =
-        Client { role: Role::Http1, connects_at: 0, distance: 0, requests: Vec::new(), stall: 0 };
+    let client = Client {
+        role: Role::Http1,
+        connects_at: 0,
+        holds_handshake: false,
+        distance: 0,
+        requests: Vec::new(),
+        stall: 0,
+    };
     let Some(mut link) = scene.connect(&client).await else { return };
     let is_open = request(scene, &client, &mut link, Ask::Work(0), None).await;
     let mut pauses = scene.pause.subscribe();
@@ -71,16 +79,23 @@ async fn send(
         if body.is_empty() { "GET" } else { "POST" },
         if client.role == Role::WebSocket { UPGRADE } else { "" },
     );
+    let (framing, chunk) = match client.role {
+        Role::TrailingUploader => {
+            ("Transfer-Encoding: chunked".to_owned(), format!("{:x}\r\n", body.len()))
+        }
+        _ => (format!("Content-Length: {}", body.len()), String::new()),
+    };
     let head = format!(
-        "{method} {} HTTP/1.1\r\nHost: test\r\nx-id: {id}\r\nAccept: {}\r\n{extra}Content-Length: {}\r\n\r\n",
+        "{method} {} HTTP/1.1\r\nHost: test\r\nx-id: {id}\r\nAccept: {}\r\n{extra}{framing}\r\n\r\n{chunk}",
         exchange.ask.path(),
         exchange.ask.accept(),
-        body.len()
     );
     let bytes = [head.as_bytes(), &body].concat();
     let (first, rest) = bytes.split_at(match client.role {
         Role::HalfHead => 20,
-        Role::Uploader => bytes.len() - body.len() / 2,
+        Role::Uploader | Role::PoliteUploader | Role::TrailingUploader => {
+            bytes.len() - body.len() / 2
+        }
         _ => bytes.len(),
     });
     if link.has_closed() {
@@ -116,15 +131,18 @@ async fn receive(
         return Ok(Outcome::Refused);
     }
     exchange.was_last = head.contains("connection: close");
-    if let Ask::Ingest(length) = exchange.ask {
+    if client.role == Role::PoliteUploader && exchange.was_last {
+        let _ = link.io.shutdown().await;
+    } else if let Ask::Ingest(length) = exchange.ask {
         sleep(Duration::from_millis(client.stall)).await;
+        let end = if client.role == Role::TrailingUploader { TRAILERS } else { b"" };
         // Only the server's log can tell whether this was read.
-        let _ = link.io.write_all(&exchange.ask.body()[..length / 2]).await;
+        let _ = link.io.write_all(&[&exchange.ask.body()[..length / 2], end].concat()).await;
         let _ = link.io.flush().await;
     }
     match client.role {
         _ if head.starts_with("http/1.1 101") => {
-            return websocket::play(scene, link, exchange).await;
+            return websocket::play(scene, client, link, exchange).await;
         }
         _ if !head.starts_with("http/1.1 20") => return Ok(Outcome::Lost),
         Role::StalledSubscriber => return Ok(Outcome::Left),

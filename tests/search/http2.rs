@@ -6,8 +6,10 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use h2::client::SendRequest;
 use prost::Message;
+use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
+use crate::common::client::{PREFACE, frames};
 use crate::common::examples::pacer::{DOWNLOAD, EVENTS, Pace, SLOW};
 use crate::plan::{Ask, Client, Role};
 use crate::stop::{Outcome, Scene};
@@ -31,6 +33,25 @@ pub async fn play(scene: &Scene, client: &Client) {
         scene.end(exchange, outcome);
     }))
     .await;
+    scene.exit().await;
+}
+
+/// By hand, because h2's client would read on.
+pub async fn cancel(scene: &Scene, client: &Client) {
+    let Some(mut link) = scene.connect(client).await else { return };
+    let (exchange, wide) = (scene.begin(client, Ask::Big), (1_u32 << 30).to_be_bytes());
+    let window = |stream| frames::frame(frames::WINDOW_UPDATE, 0, stream, &wide);
+    // One fits the kernel's buffers, and the other does not.
+    let get =
+        frames::get(1, if client.stall.is_multiple_of(2) { "/big?mb=1" } else { "/big?mb=8" });
+    let cancelled = async {
+        link.io.write_all(&[PREFACE, &get, &window(0), &window(1)].concat()).await?;
+        frames::next(&mut link.io, frames::DATA).await?;
+        sleep(Duration::from_millis(100)).await;
+        link.io.write_all(&frames::frame(frames::RST_STREAM, 0, 1, &[0, 0, 0, 8])).await
+    };
+    let outcome = cancelled.await.map_or(Outcome::Lost, |()| Outcome::Left);
+    scene.end(exchange, outcome);
     scene.exit().await;
 }
 

@@ -93,7 +93,9 @@ fn early_ends(stop: &Stop) -> Vec<String> {
     let unmarked = stop.with(Outcome::Whole).filter(|it| it.ask.is_unmarked() && is_early(it));
     let shortened = stop.with(Outcome::Shortened).filter(|exchange| {
         let is_subscription = matches!(exchange.ask, Ask::FiniteEvents(_));
-        !is_subscription || is_early(exchange) || stop.counted("dismissed") == 0
+        // The watchdog's verdict has no counts.
+        let is_uncounted = stop.counted("dismissed") == 0 && !stop.log.contains("the watchdog");
+        !is_subscription || is_early(exchange) || is_uncounted
     });
     blame("it was ended as if it were whole", unmarked.chain(shortened))
 }
@@ -125,6 +127,8 @@ fn arrivals(stop: &Stop) -> Vec<String> {
     let reached: Vec<_> = unanswered
         .iter()
         .filter(|exchange| exchange.arrived_at + EXIT_LAG < stop.exited_at)
+        // It may have crossed a close that made room, and the verdict counts only the stop.
+        .filter(|exchange| stop.plan.descriptors.is_none() || exchange.arrived_at >= SIGNAL_AT)
         .collect();
     let too_late = stop.counted("too late");
     if reached.len() > too_late {
@@ -185,7 +189,8 @@ fn may_overrun(stop: &Stop, exchange: &Exchange) -> bool {
         _ if !stop.ran(exchange) => false,
         (Role::VanishingReader, _) => true,
         (_, Ask::Chat(_)) => is_stock || exchange.spoke_at >= SIGNAL_AT,
-        (Role::StalledHttp2Subscriber, _) | (_, Ask::MarkedSocket) => is_stock,
+        (Role::StalledHttp2Subscriber, _) => is_stock,
+        (_, Ask::MarkedSocket | Ask::MarkedTunnel | Ask::Push) => is_stock,
         (Role::StalledSubscriber | Role::VanishedSubscriber, Ask::UnmarkedEvents) => is_stock,
         _ => is_dropped_by_hyper(stop, exchange),
     }
@@ -203,7 +208,7 @@ fn slowness(stop: &Stop) -> Option<String> {
         return stop.exit.is_none().then(|| "it was killed by a signal".to_owned());
     }
     let owed_until = |exchange: &Exchange| match (exchange.outcome, exchange.ask) {
-        (Outcome::Left, Ask::UnmarkedEvents) => SIGNAL_AT + plan.grace,
+        (Outcome::Left, Ask::UnmarkedEvents | Ask::Push) => SIGNAL_AT + plan.grace,
         (Outcome::Whole, Ask::Spawn(ms)) => exchange.ended_at + ms,
         (Outcome::Whole | Outcome::Refused, _) if plan.descriptors.is_some() => exchange.ended_at,
         (Outcome::Whole, _) => exchange.ended_at,

@@ -18,6 +18,8 @@ use tokio_rustls::rustls::client::danger::{
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
+use crate::plan::Client;
+
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
@@ -30,10 +32,11 @@ pub struct Link {
 impl Link {
     pub async fn connect(
         address: SocketAddr,
-        distance: u64,
+        client: &Client,
         is_tls: bool,
     ) -> std::io::Result<Self> {
-        let socket = TcpSocket::new_v4()?;
+        let (socket, distance) = (TcpSocket::new_v4()?, client.distance);
+        SockRef::from(&socket).set_tcp_quickack(!client.holds_handshake)?;
         // A narrow buffer leaves a response waiting on the server's side.
         socket.set_recv_buffer_size(32 * 1024)?;
         let stream = socket.connect(address).await?;

@@ -36,6 +36,8 @@ pub struct Plan {
 pub struct Client {
     pub role: Role,
     pub connects_at: u64,
+    /// It holds back the last packet of its TCP handshake until it has something to send.
+    pub holds_handshake: bool,
     /// Half of its round trip.
     pub distance: u64,
     /// When each request is sent, and what it asks for.
@@ -48,6 +50,10 @@ pub struct Client {
 pub enum Role {
     Http1,
     Uploader,
+    /// It gives up on its upload at a response that says `Connection: close`, as curl does.
+    PoliteUploader,
+    /// Its upload is chunked, and ends with trailers.
+    TrailingUploader,
     HalfHead,
     SlowReader,
     VanishingReader,
@@ -55,8 +61,12 @@ pub enum Role {
     StalledSubscriber,
     VanishedSubscriber,
     WebSocket,
-    Http2 { window: u32 },
+    Http2 {
+        window: u32,
+    },
     StalledHttp2Subscriber,
+    /// It cancels a large response, and reads nothing more.
+    CancellingHttp2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,6 +88,12 @@ pub enum Ask {
     Socket,
     SocketJob,
     MarkedSocket,
+    /// A marked upgrade that is no WebSocket.
+    MarkedTunnel,
+    /// A WebSocket whose handler sends much, closes it and returns.
+    Export,
+    /// A WebSocket with no mark that only pushes, to a client that has stalled.
+    Push,
     /// A WebSocket with no mark, whose client makes calls until this time.
     Chat(u64),
     /// The handler answers at once, and gives this much work to a plain `tokio::spawn`.
@@ -153,9 +169,14 @@ impl Plan {
         matches!(self.kind, "axum" | "hyper" | "tonic")
     }
 
+    /// Whether nothing sends a GOAWAY before the stop, or keeps a client from being accepted.
+    fn is_calm(&self) -> bool {
+        self.max_age == 0 && self.maintenance.1 == 0 && self.descriptors.is_none()
+    }
+
     fn client(&self, dice: &mut Rng) -> Client {
         let http2 = Role::Http2 { window: pick(dice, &[3, 2000, 65_535, 1 << 22]) };
-        let role = match dice.u8(..if self.is_grpc() { 7 } else { 27 }) {
+        let role = match dice.u8(..if self.is_grpc() { 7 } else { 33 }) {
             0..6 => http2,
             6 => Role::StalledHttp2Subscriber,
             7..13 => Role::Http1,
@@ -165,18 +186,28 @@ impl Plan {
             19 => pick(dice, &[Role::VanishingReader, Role::StalledSubscriber]),
             20 => Role::Subscriber,
             21 => Role::VanishedSubscriber,
+            24 | 25 => Role::PoliteUploader,
+            26 if !self.is_stock() => Role::TrailingUploader,
+            27 if !self.is_stock() && self.is_calm() => Role::CancellingHttp2,
             _ => Role::WebSocket,
         };
         let needs_the_socket = matches!(
             role,
-            Role::VanishingReader | Role::VanishedSubscriber | Role::StalledSubscriber
+            Role::VanishingReader
+                | Role::VanishedSubscriber
+                | Role::StalledSubscriber
+                | Role::CancellingHttp2
         );
         let distance = if needs_the_socket { 0 } else { pick(dice, &[0, 0, 0, 10, 100, 300]) };
         let closes_at = SIGNAL_AT + self.delay;
         let near_the_close =
             |dice: &mut Rng| (closes_at + dice.u64(..1100)).saturating_sub(dice.u64(..500));
-        let connects_at =
-            if dice.bool() { dice.u64(..SIGNAL_AT) } else { closes_at + 30 - dice.u64(..300) };
+        let connects_at = match role {
+            // hyper reads no cancel while it has no room to write a GOAWAY.
+            Role::CancellingHttp2 => dice.u64(..200),
+            _ if dice.bool() => dice.u64(..SIGNAL_AT),
+            _ => closes_at + 30 - dice.u64(..300),
+        };
         let mut times: Vec<u64> = match role {
             Role::Http1 | Role::Http2 { .. } => {
                 (0..dice.u8(1..6)).map(|_| near_the_close(dice)).collect()
@@ -190,6 +221,7 @@ impl Plan {
         Client {
             role,
             connects_at,
+            holds_handshake: dice.bool(),
             distance,
             requests,
             stall: if stalls { dice.u64(..5000) } else { 0 },
@@ -202,6 +234,8 @@ impl Plan {
         match role {
             Role::Uploader if dice.bool() => Ask::Ingest(dice.usize(2..100_000)),
             Role::Uploader => Ask::Echo(dice.usize(2..100_000)),
+            Role::PoliteUploader | Role::TrailingUploader => Ask::Ingest(dice.usize(2..100_000)),
+            Role::CancellingHttp2 => Ask::Big,
             Role::HalfHead => Ask::Work(work),
             Role::SlowReader | Role::VanishingReader => Ask::Big,
             Role::Subscriber | Role::VanishedSubscriber | Role::StalledHttp2Subscriber => {
@@ -213,10 +247,14 @@ impl Plan {
             }
             Role::StalledSubscriber if is_unmarked => Ask::UnmarkedEvents,
             Role::StalledSubscriber => Ask::Feed,
+            Role::WebSocket if is_unmarked && distance == 0 && dice.bool() => Ask::Push,
             Role::WebSocket if is_unmarked => {
                 Ask::Chat(pick(dice, &[0, 0, SIGNAL_AT - 300, SIGNAL_AT + 500, u64::MAX]))
             }
-            Role::WebSocket => pick(dice, &[Ask::Socket, Ask::SocketJob, Ask::MarkedSocket]),
+            Role::WebSocket if distance == 0 && dice.u8(..3) == 0 => Ask::Export,
+            Role::WebSocket => {
+                pick(dice, &[Ask::Socket, Ask::SocketJob, Ask::MarkedSocket, Ask::MarkedTunnel])
+            }
             // Each window is a round trip, so what is asked for has to fit in a few.
             Role::Http2 { window } => match dice.u8(..12) {
                 _ if window < 100 && self.is_grpc() => Ask::Work(work),
@@ -257,6 +295,9 @@ impl Ask {
             }
             Self::UnmarkedEvents => "/plain/events?ms=100".to_owned(),
             Self::MarkedSocket => "/marked/ws".to_owned(),
+            Self::MarkedTunnel => "/marked/tunnel".to_owned(),
+            Self::Export => "/plain/export".to_owned(),
+            Self::Push => "/plain/push".to_owned(),
             Self::Chat(_) => "/plain/ws".to_owned(),
             Self::Spawn(ms) => format!("/plain/spawn?ms={ms}"),
             Self::Ingest(_) => "/plain/ingest?ms=200".to_owned(),

@@ -102,7 +102,7 @@ impl Scene {
 
     pub async fn connect(&self, client: &Client) -> Option<Link> {
         self.at(client.connects_at).await;
-        Link::connect(self.address, client.distance, self.is_tls).await.ok()
+        Link::connect(self.address, client, self.is_tls).await.ok()
     }
 
     pub fn begin(&self, client: &Client, ask: Ask) -> Exchange {
@@ -166,6 +166,7 @@ pub async fn run(plan: Plan) -> Stop {
     };
     let clients = join_all(plan.clients.iter().map(async |client| match client.role {
         Role::Http2 { .. } | Role::StalledHttp2Subscriber => http2::play(&scene, client).await,
+        Role::CancellingHttp2 => http2::cancel(&scene, client).await,
         _ => http1::play(&scene, client).await,
     }));
     let pool =

@@ -4,22 +4,33 @@ use std::io;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::link::Link;
-use crate::plan::Ask;
+use crate::plan::{Ask, Client};
 use crate::stop::{Exchange, Outcome, Scene};
 
-/// The first bytes of a text frame and of a Close.
+/// The first bytes of a text frame, a Close and a ping.
 const TEXT: u8 = 0x81;
 const CLOSE: u8 = 0x88;
+const PING: u8 = 0x89;
 const GOING_AWAY: [u8; 2] = 1001_u16.to_be_bytes();
 const BETWEEN_CALLS: Duration = Duration::from_millis(50);
 
 /// Each call has to be echoed, and an idle socket has to be told that the server is going away.
-pub async fn play(scene: &Scene, link: &mut Link, exchange: &mut Exchange) -> io::Result<Outcome> {
-    if exchange.ask == Ask::SocketJob {
-        return Ok(if call(link).await? { Outcome::Whole } else { Outcome::Lost });
+pub async fn play(
+    scene: &Scene,
+    client: &Client,
+    link: &mut Link,
+    exchange: &mut Exchange,
+) -> io::Result<Outcome> {
+    match exchange.ask {
+        Ask::SocketJob => {
+            return Ok(if call(link).await? { Outcome::Whole } else { Outcome::Lost });
+        }
+        Ask::Export => return read_export(link, client.stall).await,
+        Ask::Push | Ask::MarkedTunnel => return Ok(Outcome::Left),
+        _ => {}
     }
     let talks_until = if let Ask::Chat(until) = exchange.ask { until } else { 0 };
     let kind = loop {
@@ -41,6 +52,14 @@ pub async fn play(scene: &Scene, link: &mut Link, exchange: &mut Exchange) -> io
         let _ = send(link, CLOSE, &GOING_AWAY).await;
     }
     Ok(if is_sent_away { Outcome::Whole } else { Outcome::Lost })
+}
+
+/// A closed socket would answer the ping with a reset, and lose what it had not sent.
+async fn read_export(link: &mut Link, stall: u64) -> io::Result<Outcome> {
+    sleep(Duration::from_millis(stall)).await;
+    let _ = send(link, PING, b"").await;
+    link.io.read_exact(&mut vec![0; 100 * (4 + 10_000)]).await?;
+    Ok(Outcome::Whole)
 }
 
 /// Returns whether it was answered.
