@@ -7,12 +7,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use common::client::{get, request};
-use common::process::{Process, command, example};
-use common::{soon, until};
+use common::process::Process;
+use common::until;
 use rustix::process::Signal;
-use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 #[tokio::test]
 async fn a_whole_service_stops_in_order_and_loses_nothing() {
@@ -78,30 +75,12 @@ async fn a_whole_service_stops_in_order_and_loses_nothing() {
 
 #[tokio::test]
 async fn with_default_settings_a_plain_spawn_ends_before_the_hooks() {
+    let defaults = [("DRAIN_GRACE", ""), ("DRAIN_DELAY", ""), ("K_SERVICE", "web")];
     for kind in ["serve", "axum"] {
-        let mut server = Process::example("drill_server", &[kind], &[]);
+        let mut server = Process::example("drill_server", &[kind], &defaults);
         assert_eq!(get(server.address().await, "/plain/spawn?ms=2500").await.unwrap().0, 202);
         server.stop_cleanly().await;
         server.assert_order(&["background done", "database closed"]);
         assert!(server.printed("stopped cleanly").await.ends_with("refused"));
     }
-}
-
-#[tokio::test]
-async fn ctrl_c_at_a_terminal_does_not_wait_for_an_unmarked_subscription() {
-    let controller = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-    grantpt(&controller).and_then(|()| unlockpt(&controller)).unwrap();
-    let path = ptsname(&controller, Vec::new()).unwrap().into_string().unwrap();
-    let mut command = command(example("drill_server"));
-    command.arg("serve").env("DRAIN_GRACE", "1h").stdin(std::fs::File::open(path).unwrap());
-    let mut server = Process::spawn(&mut command);
-    let mut client = TcpStream::connect(server.address().await).await.unwrap();
-    let head = "GET /plain/events HTTP/1.1\r\nHost: a\r\nAccept: text/event-stream\r\n\r\n";
-    client.write_all(head.as_bytes()).await.unwrap();
-    client.read_u8().await.unwrap();
-    server.signal(Signal::INT);
-    soon(client.read_to_end(&mut Vec::new())).await.unwrap();
-    drop(client);
-    server.expect_exit(0).await;
-    server.assert_order(&["Endless", "1 dismissed"]);
 }

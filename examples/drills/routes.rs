@@ -20,13 +20,13 @@ use tower_drain::Drain;
 use tower_drain::http::Endless;
 use tower_http::compression::CompressionLayer;
 
-type Parameters = Query<HashMap<String, String>>;
+pub type Parameters = Query<HashMap<String, String>>;
 
-fn number(Query(parameters): &Parameters, name: &str) -> usize {
+pub fn number(Query(parameters): &Parameters, name: &str) -> usize {
     parameters.get(name).and_then(|value| value.parse().ok()).unwrap_or_default()
 }
 
-fn pause(parameters: &Parameters) -> Duration {
+pub fn pause(parameters: &Parameters) -> Duration {
     Duration::from_millis(number(parameters, "ms") as u64)
 }
 

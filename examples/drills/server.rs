@@ -3,7 +3,9 @@
 //! | variable | does |
 //! |---|---|
 //! | `DRILL_STARTUP_MS` | slows the start-up |
-//! | `DRILL_DATABASE` | `hang`, `fail` or `panic` breaks the first hook |
+//! | `DRILL_RETRIES` | `1` first gives up on two start-ups, in different ways |
+//! | `DRILL_DATABASE` | `hang`, `fail` or `panic` breaks the first hook, and `slow:MS` slows it |
+//! | `DRILL_WRITER`, `DRILL_LOOP` | `plain` or `background` starts a writer or a loop in that way |
 //! | `DRILL_MIDDLEWARE` | `before:MS`, `after:MS` or `spawn` puts a middleware around all routes |
 //! | `DRILL_MAX_AGE_MS` | limits the age of connections |
 //! | `DRILL_MAINTENANCE_AT_MS`, `DRILL_MAINTENANCE_MS` | are the start and the length of some maintenance |
@@ -17,6 +19,7 @@
 //! | `DRILL_READY_FILE` | fails readiness while there is no such file |
 //! | `DRILL_ADMIN` | `serve` or `plain` adds an admin server on `ADMIN_PORT`, run in that way |
 
+mod behind;
 mod routes;
 #[path = "../support/mod.rs"]
 mod support;
@@ -47,6 +50,11 @@ use traced::Traced;
 #[tokio::main]
 async fn main() -> Result<Report, BoxError> {
     tracing_subscriber::fmt().with_env_filter(setting("RUST_LOG", "info".to_owned())).init();
+    if setting("DRILL_RETRIES", 0) == 1 {
+        drop(Shutdown::from_env()?);
+        let failed = Shutdown::new(Budget::new().grace(Duration::from_secs(1)))?.with_watchdog()?;
+        let _ = failed.run_with(async { Err::<(), _>("no database yet") }).await;
+    }
     let shutdown = Shutdown::from_env_or(match setting("DRILL_CHECKPOINT_MS", 0) {
         0 => Budget::new(),
         ms => Budget::new().checkpoint(Duration::from_millis(ms)),
@@ -84,7 +92,8 @@ async fn serve(shutdown: &Shutdown, kind: &str) -> Result<(), BoxError> {
         with_max_age(shutdown.serve("grpc", address, routes)).await?;
         return Ok(());
     }
-    let app = with_middleware(with_probes(routes(&drain).route("/late/slow", slow())));
+    let app = routes(&drain).route("/late/slow", slow()).merge(behind::start(shutdown));
+    let app = with_middleware(with_probes(app));
     let address = setting("DRILL_ADDRESS", format!("{}:{}", address.0, address.1));
     let mut server =
         shutdown.serve("http", address, app).connect_info().layer(|layer| layer.exempt(is_exempt));
@@ -151,12 +160,14 @@ async fn add_admin(shutdown: &Shutdown) -> Result<(), BoxError> {
     Ok(())
 }
 
-async fn maintain(drain: Drain, length: u64) {
+async fn maintain(drain: Drain, length: u64) -> ! {
     sleep(Duration::from_millis(setting("DRILL_MAINTENANCE_AT_MS", 0))).await;
     let maintenance = drain.maintenance("a drill");
     sleep(Duration::from_millis(length)).await;
     drop(maintenance);
-    std::future::pending().await
+    loop {
+        std::future::pending::<()>().await;
+    }
 }
 
 fn routes(drain: &Drain) -> Router {
@@ -224,7 +235,13 @@ async fn close_database() -> Result<(), &'static str> {
         "hang" => std::future::pending().await,
         "fail" => return Err("disk on fire"),
         "panic" => panic!("disk on fire"),
-        _ => println!("database closed"),
+        other => {
+            let ms = other.strip_prefix("slow:").and_then(|ms| ms.parse().ok());
+            if let Some(ms) = ms {
+                sleep(Duration::from_millis(ms)).await;
+            }
+        }
     }
+    println!("database closed");
     Ok(())
 }

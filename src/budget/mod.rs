@@ -11,6 +11,7 @@ pub(crate) mod plan;
 pub(crate) mod platform;
 pub(crate) mod settings;
 pub(crate) mod timeline;
+pub(crate) mod traffic;
 
 /// Longer times are mistakes, and would come near overflowing an `Instant`.
 pub(crate) const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -25,6 +26,10 @@ pub(crate) const MIN_GRACE: Duration = MIN_SHARE.saturating_mul(2);
 /// A shorter grace has no room for both the closing window and the end of the stop.
 pub(crate) const PROPER_GRACE: Duration =
     Schedule::DEFAULT_CLOSING.saturating_add(MIN_SHARE.saturating_mul(4));
+
+/// Tasks that may be work get this long at most, unless some of them end. Idle connections look
+/// the same, so without a bound they would use all of a long grace.
+pub(crate) const LONG_WAIT: Duration = Duration::from_secs(25);
 
 /// A task that was aborted is dropped within this time, unless its thread is blocked.
 pub(crate) const ABORT_WAIT: Duration = fraction(MIN_SHARE, 4);

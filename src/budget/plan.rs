@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::parse::{Delay, REVERSED, Span, TOO_LONG};
 use super::platform::Platform;
 use super::settings::{Budget, DELAY_VARIABLE, GRACE_VARIABLE, Origin};
-use super::{DEFAULT_GRACE, LONGEST, MIN_GRACE, MIN_SHARE, PROPER_GRACE, SetupError};
+use super::{DEFAULT_GRACE, LONG_WAIT, LONGEST, MIN_GRACE, MIN_SHARE, PROPER_GRACE, SetupError};
 use crate::drain::Schedule;
 
 /// A budget with every time known and checked.
@@ -19,7 +19,7 @@ pub(crate) struct Plan {
     pub(super) checkpoint: Duration,
     pub(crate) cleanup: Duration,
     pub(super) margin: Duration,
-    untracked: Option<Duration>,
+    pub(crate) patience: Patience,
     pub(crate) platform: Option<Platform>,
     grace_origin: Option<Origin>,
     /// This is `None` if nobody set the delay.
@@ -29,6 +29,18 @@ pub(crate) struct Plan {
     /// Says why the grace is too short for a proper stop, if it is.
     pub(crate) shortfall: Option<String>,
 }
+
+/// How long a stop waits for tasks that it cannot name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Patience {
+    /// For those from start-up, and for threads. Each task that ends renews it.
+    pub(crate) short: Duration,
+    /// For those that were spawned since.
+    pub(crate) long: Duration,
+}
+
+/// A file watcher that waits for longer is felt at each save.
+const DEVELOPERS_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Plan {
     /// A budget that contradicts itself is refused. A grace that is imposed from outside is not,
@@ -118,7 +130,10 @@ impl Plan {
             checkpoint,
             cleanup,
             margin,
-            untracked: budget.untracked,
+            patience: Patience {
+                short: budget.untracked.unwrap_or(scale / 6),
+                long: budget.untracked.unwrap_or(LONG_WAIT),
+            },
             platform: budget.platform,
             grace_origin: budget.grace.map(|(_, origin)| origin),
             delay_origin: budget.delay.map(|(_, origin)| origin),
@@ -127,10 +142,16 @@ impl Plan {
         })
     }
 
-    /// How long to wait for plain tasks that show no progress.
-    pub(crate) fn patience(&self) -> Duration {
-        let share = self.grace.map_or(DEFAULT_GRACE, |grace| grace.min(DEFAULT_GRACE)) / 6;
-        self.untracked.unwrap_or(share)
+    /// The plan for a build that its developer is about to replace.
+    pub(crate) fn for_developer(&self) -> Self {
+        let Patience { short, .. } = self.patience;
+        let patience = Patience { short: short.min(DEVELOPERS_PATIENCE), long: short };
+        Self { patience, ..self.without_delay() }
+    }
+
+    /// Whether the platform is known to put a load balancer in front of the process.
+    pub(crate) fn is_orchestrated(&self) -> bool {
+        self.platform.is_some_and(|platform| platform.is_orchestrator)
     }
 
     pub(crate) fn without_delay(&self) -> Self {
@@ -321,7 +342,7 @@ mod tests {
     fn plain_tasks_are_awaited_for_a_share_of_the_grace() {
         for (environment, seconds) in [("DRAIN_GRACE=12", 2), ("", 5), ("DRAIN_GRACE=unbounded", 5)]
         {
-            let patience = plan(Budget::new(), environment).unwrap().patience();
+            let patience = plan(Budget::new(), environment).unwrap().patience.short;
             assert_eq!(patience, Duration::from_secs(seconds), "{environment}");
         }
     }

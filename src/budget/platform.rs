@@ -12,8 +12,8 @@ pub(crate) struct Platform {
     pub(crate) grace: Duration,
     /// Traffic has usually stopped before the signal comes.
     pub(super) removes_traffic_first: bool,
-    /// It may stop a process with SIGINT, so that signal is no sign of a person.
-    pub(crate) sends_sigint: bool,
+    /// It routes traffic to the process. The others only run it, on a laptop as on a server.
+    pub(super) is_orchestrator: bool,
     /// Where its grace is set, if a user can set it.
     pub(crate) setting: Option<&'static str>,
     /// If the setting reaches the process as a variable, this is the unit of its value.
@@ -28,7 +28,7 @@ impl Platform {
             name,
             grace: Duration::from_secs(grace),
             removes_traffic_first: false,
-            sends_sigint: false,
+            is_orchestrator: true,
             setting,
             unit: None,
             stated_in: None,
@@ -39,8 +39,8 @@ impl Platform {
         Self { removes_traffic_first: true, ..self }
     }
 
-    const fn sending_sigint(self) -> Self {
-        Self { sends_sigint: true, ..self }
+    const fn on_one_host(self) -> Self {
+        Self { is_orchestrator: false, ..self }
     }
 
     fn with_stated_grace(self, env: &impl Environment) -> Result<Self, SetupError> {
@@ -65,10 +65,9 @@ const RAILWAY: Platform = Platform {
 };
 const DOKKU: Platform = Platform::new("Dokku", 30, Some("stop-timeout-seconds"));
 const HEROKU: Platform = Platform::new("Heroku", 30, None);
-const FLY: Platform = Platform::new("Fly", 5, Some("kill_timeout")).sending_sigint();
+const FLY: Platform = Platform::new("Fly", 5, Some("kill_timeout"));
 const NOMAD: Platform =
-    Platform::new("Nomad", 5, Some("kill_timeout, which its max_kill_timeout caps"))
-        .sending_sigint();
+    Platform::new("Nomad", 5, Some("kill_timeout, which its max_kill_timeout caps"));
 const ECS: Platform = Platform::new("ECS", 30, Some("stopTimeout")).removing_traffic_first();
 /// Its own `preStop` hook takes at least 30 s of the 300, before the signal is sent.
 const KNATIVE: Platform =
@@ -78,14 +77,14 @@ const KUBERNETES: Platform = Platform::new("Kubernetes", 30, Some("terminationGr
 const CLOUD_RUN: Platform = Platform::new("Cloud Run", 10, None).removing_traffic_first();
 const CLOUD_FOUNDRY: Platform =
     Platform::new("Cloud Foundry", 10, Some("graceful_shutdown_interval_in_seconds"));
-const DOCKER: Platform = Platform::new("Docker", 10, Some("--stop-timeout"));
-const PODMAN: Platform = Platform::new("Podman", 10, Some("--stop-timeout"));
-const SYSTEMD: Platform = Platform::new("systemd", 90, Some("TimeoutStopSec"));
-const SUPERVISORD: Platform = Platform::new("supervisord", 10, Some("stopwaitsecs"));
+const DOCKER: Platform = Platform::new("Docker", 10, Some("--stop-timeout")).on_one_host();
+const PODMAN: Platform = Platform::new("Podman", 10, Some("--stop-timeout")).on_one_host();
+const SYSTEMD: Platform = Platform::new("systemd", 90, Some("TimeoutStopSec")).on_one_host();
+const SUPERVISORD: Platform = Platform::new("supervisord", 10, Some("stopwaitsecs")).on_one_host();
 const PM2: Platform = Platform {
     grace: Duration::from_millis(1600),
     unit: Some("ms"),
-    ..Platform::new("pm2", 0, Some("kill_timeout")).sending_sigint()
+    ..Platform::new("pm2", 0, Some("kill_timeout")).on_one_host()
 };
 
 /// A platform is known by these variables and files, all of which must be there.

@@ -84,7 +84,7 @@ impl Budget {
 
     /// Sets a delay that follows traffic. It lasts for `min`, and then goes on until no request
     /// has arrived for ten of their mean gaps, and at least 2 s. It ends by `max`, or sooner if the
-    /// grace has no room for that. Probes and exempt requests are not traffic.
+    /// grace has no room for that. Probes, scrapes and exempt requests are not traffic.
     ///
     /// In text and in `DRAIN_DELAY`, write it as `5s..20s`.
     pub fn delay_between(self, min: Duration, max: Duration) -> Self {
@@ -115,11 +115,12 @@ impl Budget {
         Self { margin: Some(margin), ..self }
     }
 
-    /// Sets how long to wait for the tasks of a plain `tokio::spawn` while no request comes and no
-    /// task ends. Zero turns off both the wait and the [count](crate::Report::untracked).
+    /// Sets how long to wait, once the work has ended, for threads and for the tasks of a plain
+    /// `tokio::spawn`. Each task that ends renews the time. Zero turns off both the wait and the
+    /// [count](crate::Report::untracked), which is safe if all work is counted by a drain.
     ///
-    /// The default is a sixth of the grace, and at most 5 s. Turn it off if the runtime outlives the
-    /// stop and runs other code. A [child](crate::Shutdown::child) leaves the wait to its parent.
+    /// By default, tasks from start-up get a sixth of the grace and at most 5 s. Newer ones get half
+    /// of what is left and at most 25 s. A [child](crate::Shutdown::child) leaves this to its parent.
     pub fn untracked(self, untracked: Duration) -> Self {
         Self { untracked: Some(untracked), ..self }
     }

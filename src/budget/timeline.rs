@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
+use super::LONG_WAIT;
 use super::parse::Delay;
-use super::plan::Plan;
+use super::plan::{Patience, Plan};
 use crate::drain::Schedule;
 
 /// The deadlines of one stop. A deadline of `None` never comes.
@@ -15,6 +16,7 @@ pub(crate) struct Timeline {
     pub(crate) delay: Delay,
     pub(crate) closing: Duration,
     checkpoint: Duration,
+    pub(crate) patience: Patience,
     /// How long cut work gets to be dropped and handed back.
     pub(crate) settle: Duration,
     /// How much sooner each stage is cut than the next, which it may still need.
@@ -34,6 +36,7 @@ impl Timeline {
             delay: plan.delay,
             closing: plan.closing,
             checkpoint: plan.checkpoint,
+            patience: plan.patience,
             settle: plan.cleanup / 2,
             stagger: Duration::ZERO,
             cut_at: None,
@@ -66,6 +69,7 @@ impl Timeline {
             closing: parent.closing_window(),
             // The parent tells the work when to checkpoint.
             checkpoint: Duration::ZERO,
+            patience: self.patience,
             stagger: Duration::ZERO,
             settle: self.settle / 2,
             cut_at: parent.cut_at,
@@ -111,66 +115,25 @@ impl Timeline {
         let half = checkpoint.saturating_duration_since(now) / 2;
         Some(checkpoint.min(now + half.max(self.closing)))
     }
+
+    /// The time from `now` to the watchdog that no hook has reserved.
+    pub(crate) fn spare(&self, now: Instant, reserves: Duration) -> Duration {
+        let left = self.ends_at.map_or(Duration::MAX, |end| end.saturating_duration_since(now));
+        left.saturating_sub(reserves)
+    }
+
+    /// When a wait for tasks that begins `now` has to end. If it `shares` the `spare` time with
+    /// hooks, it takes half. Even after the cut it gets a little, since that has freed the last senders.
+    pub(crate) fn tasks_end(&self, now: Instant, spare: Duration, shares: bool) -> Instant {
+        let to_cut = self.cut_at.map_or(Duration::MAX, |cut| cut.saturating_duration_since(now));
+        let share = if shares { spare / 2 } else { spare };
+        let time = share.min(LONG_WAIT).max(self.patience.short);
+        now + time.min(to_cut.max(spare / 4))
+    }
 }
 
 pub(crate) fn earlier(moment: Instant, by: Duration) -> Instant {
     moment.checked_sub(by).unwrap_or(moment)
-}
-
-/// After this long without a request, the load balancer is taken to have stopped sending.
-const QUIET: Duration = Duration::from_secs(2);
-/// Sparse traffic needs a longer quiet. One random gap in 22,000 is this many times their mean.
-const QUIET_GAPS: u32 = 10;
-/// One random gap in twenty is this many times their mean, so a shorter quiet is no sign of an end.
-const ORDINARY_GAPS: u32 = 3;
-/// A delay that follows traffic watches for this long before it concludes that there is none.
-const FIRST_LOOK: Duration = Duration::from_millis(500);
-/// Requests are counted this often during the delay, so that each look has several samples.
-const TICK: Duration = Duration::from_millis(100);
-
-/// How things stood when the delay ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Traffic {
-    Stopped,
-    StillArriving,
-}
-
-/// Waits out a `delay` that began at `start`. `arrived` counts the requests since then.
-pub(crate) async fn wait_out(start: Instant, delay: Delay, arrived: impl Fn() -> usize) -> Traffic {
-    let (earliest, latest) = (start + delay.min, start + delay.max);
-    let mut seen = 0;
-    let mut last_arrival = None;
-    let mut mean_gap = Duration::ZERO;
-    let mut quiet_needed = FIRST_LOOK;
-    let mut now = Instant::now();
-    while now < latest {
-        if now >= earliest && quiet_needed.is_zero() {
-            return Traffic::Stopped;
-        }
-        let due = (now + TICK).min(if now < earliest { earliest } else { latest });
-        sleep_until(due).await;
-        // Only the planned length of a tick counts as quiet, however long it really took.
-        quiet_needed = quiet_needed.saturating_sub(due - now);
-        now = Instant::now();
-        if now > due + TICK {
-            // The process was not running, so requests may be waiting in its sockets.
-            quiet_needed = quiet_needed.max(FIRST_LOOK);
-        }
-        let count = arrived();
-        if count > seen {
-            seen = count;
-            last_arrival = Some(now);
-            mean_gap = (now - start) / u32::try_from(count).unwrap_or(u32::MAX);
-            quiet_needed = QUIET.max(mean_gap * QUIET_GAPS);
-        }
-    }
-    // A request early in a short delay says nothing about its end, and one alone has no gaps.
-    let ordinary_gap = if seen > 1 { mean_gap * ORDINARY_GAPS } else { Duration::ZERO };
-    let recent = QUIET.min(delay.max / 4).max(ordinary_gap);
-    match last_arrival {
-        Some(at) if now - at < recent => Traffic::StillArriving,
-        _ => Traffic::Stopped,
-    }
 }
 
 #[cfg(test)]

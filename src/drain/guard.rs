@@ -44,31 +44,31 @@ impl Guard {
     /// succeeds the drain is not drained, however stale the phase was.
     #[inline]
     pub(super) fn admit(lane: &Lane<State>) -> Result<Self, Draining> {
-        Self::while_in_service(lane)
-            .or_else(|| Self::admit_and_record(lane))
-            .map(Self::new)
-            .ok_or(Draining)
+        let shard = if lane.owner.status().follows_traffic() { None } else { lane.shard.upgrade() };
+        shard.or_else(|| Self::admit_and_record(lane, true)).map(Self::new).ok_or(Draining)
+    }
+
+    /// Counts new work that did not come through the load balancer, and so is no traffic.
+    pub(super) fn admit_aside(lane: &Lane<State>) -> Result<Self, Draining> {
+        Self::admit_and_record(lane, false).map(Self::new).ok_or(Draining)
     }
 
     /// Counts work that follows from other work.
     #[inline]
     pub(super) fn track(lane: &Lane<State>) -> Result<Self, Draining> {
-        Self::while_in_service(lane)
-            .or_else(|| Self::track_and_record(lane))
-            .map(Self::new)
-            .ok_or(Draining)
-    }
-
-    #[inline]
-    fn while_in_service(lane: &Lane<State>) -> Option<Arc<Shard<State>>> {
-        if lane.owner.status().is_in_service() { lane.shard.upgrade() } else { None }
+        let shard = if lane.owner.status().is_in_service() { lane.shard.upgrade() } else { None };
+        shard.or_else(|| Self::track_and_record(lane)).map(Self::new).ok_or(Draining)
     }
 
     #[cold]
-    fn admit_and_record(lane: &Lane<State>) -> Option<Arc<Shard<State>>> {
+    fn admit_and_record(lane: &Lane<State>, is_traffic: bool) -> Option<Arc<Shard<State>>> {
         let is_open = !lane.owner.status().reached(Phase::Draining);
         let shard = if is_open { lane.shard.upgrade() } else { None };
-        lane.owner.record(if shard.is_some() { Event::Arrived } else { Event::Refused });
+        if shard.is_none() {
+            lane.owner.record(Event::Refused);
+        } else if is_traffic {
+            lane.owner.record_arrival();
+        }
         shard
     }
 
@@ -153,6 +153,11 @@ impl Guard {
         self.record_as(State::record_cut);
     }
 
+    /// Records that the work failed, which makes a stop that is under way unclean.
+    pub(crate) fn mark_failed(&mut self, why: &str) {
+        self.record_as(|state, name| state.record_failed_work(name, why));
+    }
+
     /// Releases a guard that was only there to name a wait.
     pub(crate) fn withdraw(mut self) {
         self.mark_withdrawn();
@@ -174,7 +179,7 @@ impl Guard {
             if state.status().is_cut() {
                 state.record_cut(name);
             } else if std::thread::panicking() {
-                state.record_panic(name);
+                state.record_failed_work(name, "panicked");
             } else if !is_routed {
                 state.record(Event::Finished);
             }

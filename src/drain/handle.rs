@@ -155,6 +155,12 @@ impl Drain {
         self.state().time_left()
     }
 
+    /// Resolves at the next request. No other request does anything for that.
+    pub(crate) fn next_arrival(&self) -> Wait {
+        self.state().flag(Status::SAMPLING);
+        self.until(Until::Sampled)
+    }
+
     pub(crate) fn until(&self, until: Until) -> Wait {
         Wait::new(self.state(), until)
     }
@@ -205,6 +211,11 @@ impl Gate {
     #[inline]
     pub(crate) fn admit(&self) -> Result<Guard, Draining> {
         Guard::admit(&self.lane)
+    }
+
+    #[cold]
+    pub(crate) fn admit_aside(&self) -> Result<Guard, Draining> {
+        Guard::admit_aside(&self.lane)
     }
 
     #[inline]

@@ -64,8 +64,8 @@ pub(crate) enum Event {
     Failed,
     /// A job was given up on.
     Buried,
-    /// A connection's uploads have ended, which may be long after their responses.
-    Uploaded,
+    /// A background task that could have ended was dropped.
+    Abandoned,
     /// A request came on a connection that had already been closed.
     TooLate,
 }

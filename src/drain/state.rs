@@ -220,10 +220,17 @@ impl State {
 
     pub(crate) fn record(&self, event: Event) {
         // Ordinary requests bring these, and must not write to shared memory while serving.
-        if !matches!(event, Event::Arrived | Event::Finished | Event::Uploaded) {
+        if !matches!(event, Event::Arrived | Event::Finished) {
             self.lineage().for_each(|state| state.ledger.ever.record(event));
         }
         self.ledgers().for_each(|ledger| ledger.in_stop.record(event));
+    }
+
+    pub(super) fn record_arrival(&self) {
+        self.record(Event::Arrived);
+        if self.status().has(Status::SAMPLING) && self.status.clear(Status::SAMPLING) {
+            self.observers().wake_all();
+        }
     }
 
     /// How often `event` has happened in this drain's stop.
@@ -248,9 +255,9 @@ impl State {
     }
 
     /// Makes the stops that are under way unclean.
-    pub(super) fn record_panic(&self, name: Option<Name>) {
+    pub(super) fn record_failed_work(&self, name: Option<Name>, why: &str) {
         let name = printable(&name.unwrap_or(UNNAMED).1, MAX_NAME);
-        self.ledgers().for_each(|ledger| ledger.record_failure(&name, "panicked"));
+        self.ledgers().for_each(|ledger| ledger.record_failure(&name, why));
     }
 
     /// Makes this drain's stop unclean, and no ancestor's.

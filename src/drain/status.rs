@@ -66,8 +66,10 @@ impl Status {
     pub(crate) const LAST_CALL: Self = Self(1 << 13);
     /// Something outside the crate has asked for this drain's readiness, as a load balancer does.
     pub(crate) const PROBED: Self = Self(1 << 14);
-    /// This drain or an ancestor is in maintenance. This is the only bit that is ever cleared.
+    /// This drain or an ancestor is in maintenance. Only this bit and the next are ever cleared.
     pub(super) const PAUSED: Self = Self(1 << 11);
+    /// The next request is to tell of itself, so that a stop knows how sparse the traffic was.
+    pub(super) const SAMPLING: Self = Self(1 << 15);
 
     #[inline]
     pub(super) const fn of(phase: Phase) -> Self {
@@ -106,6 +108,12 @@ impl Status {
     #[inline]
     pub(crate) fn is_in_service(self) -> bool {
         self.0 & (Self::STOPPING.0 | Self::PAUSED.0) == 0
+    }
+
+    /// Whether a request that arrives now has to be recorded. It takes the slow path to do that.
+    #[inline]
+    pub(crate) fn follows_traffic(self) -> bool {
+        self.0 & (Self::STOPPING.0 | Self::SAMPLING.0) != 0
     }
 
     #[inline]
@@ -147,7 +155,8 @@ impl Status {
     }
 }
 
-/// Every request reads this, so it has cache lines of its own that nothing writes while serving.
+/// Every request reads this, so it has cache lines of its own. While serving, only the sample of
+/// the traffic writes to it, twice a second at most.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct AtomicStatus(AtomicU32);

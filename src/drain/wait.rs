@@ -17,6 +17,8 @@ pub(crate) enum Until {
     Gone(&'static [LinkKind]),
     /// Readiness is this.
     Ready(bool),
+    /// A request has answered the call for a sample.
+    Sampled,
     /// The status passes this test.
     Status(fn(Status) -> bool),
 }
@@ -50,6 +52,7 @@ impl Wait {
                     && kinds.iter().all(|&kind| self.state.linked(kind) == 0)
             }
             Until::Ready(ready) => self.state.readiness().is_ok() == ready,
+            Until::Sampled => !status.has(Status::SAMPLING),
             Until::Status(test) => test(status),
         }
     }
@@ -63,7 +66,7 @@ impl Until {
     fn list(self, state: &State) -> &Waiters {
         match self {
             Self::Phase(_) | Self::Status(_) => state.waiters(),
-            Self::Gone(_) | Self::Ready(_) => state.observers(),
+            Self::Gone(_) | Self::Ready(_) | Self::Sampled => state.observers(),
         }
     }
 }

@@ -151,6 +151,14 @@ pub(super) fn is_usual_check<B>(request: &Request<B>) -> bool {
         && !headers.keys().any(|name| OF_CUSTOMERS.iter().any(|word| name.as_str().contains(word)))
 }
 
+/// Whether this is a collector of metrics, which asks each instance whatever its readiness.
+#[cold]
+pub(super) fn is_scrape<B>(request: &Request<B>) -> bool {
+    request.method() == Method::GET
+        && (request.uri().path() == "/metrics"
+            || request.headers().contains_key("x-prometheus-scrape-timeout-seconds"))
+}
+
 /// Serves `response` as a resource that can only be read, and never from a cache.
 pub(crate) fn answer_reads(method: &Method, mut response: Response<Bytes>) -> Response<TextBody> {
     if method == Method::HEAD {

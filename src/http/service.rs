@@ -92,8 +92,8 @@ impl<S, R, E> DrainService<S, R, E> {
             self.share_drain(request.extensions_mut());
         }
         let path = request.uri().path();
-        let is_stopping = gate.state().status().is_stopping();
-        let may_be_probe = is_stopping
+        let is_followed = gate.state().status().follows_traffic();
+        let may_be_probe = is_followed
             || path == settings.readiness
             || path == settings.liveness
             || path.starts_with(grpc::HEALTH_SERVICE);
@@ -103,11 +103,13 @@ impl<S, R, E> DrainService<S, R, E> {
         if self.layer.exempt.exempts(request) {
             return Err(Detour::Exempt);
         }
-        let guard = gate.admit().map_err(|_| Detour::Refused)?;
+        let is_scrape = is_followed && probes::is_scrape(request);
+        let guard = if is_scrape { gate.admit_aside() } else { gate.admit() };
+        let guard = guard.map_err(|_| Detour::Refused)?;
         Ok(Pooled::new(|exchange| {
             exchange.begin(request);
             exchange.request.begin(guard, request.method(), path);
-            if is_stopping || settings.is_endless.is_some() {
+            if is_followed || settings.is_endless.is_some() {
                 self.prepare(exchange, request);
             }
         }))

@@ -3,4 +3,5 @@
 pub(crate) mod environment;
 pub(crate) mod signals;
 pub(crate) mod systemd;
+pub(crate) mod threads;
 pub(crate) mod watchdog;

@@ -4,10 +4,18 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 #[cfg(unix)]
-use signal_hook::consts::{FORBIDDEN, SIGINT, SIGTERM, SIGUSR2};
+pub(crate) use self::unix::{catch, catch_defaults};
 
 /// A wrapper such as `timeout` passes on its copy of a Ctrl-C within this time.
 const DUPLICATE_INTERRUPT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Signal {
+    pub(crate) name: &'static str,
+    pub(crate) kind: Kind,
+    /// A person pressed a key for it.
+    pub(crate) is_typed: bool,
+}
 
 /// What a signal means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +36,7 @@ pub(crate) enum Kind {
 #[derive(PartialEq, Eq)]
 pub(crate) enum Disposition {
     Handled,
-    /// Nobody wants signals any more, so they should do what they did before they were caught.
+    /// It has no use for it. If no handler has, the signal does what it did before it was caught.
     Default,
 }
 
@@ -50,49 +58,114 @@ fn spawn(listen: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name("drain-signals".to_owned()).spawn(listen).map(drop)
 }
 
-/// Catches the signals that ask any process to stop. SIGUSR2 is caught too, because a unit sends it
-/// for a reload whether or not the program can restart, and by default it kills.
 #[cfg(unix)]
-pub(crate) fn catch_defaults(
-    handler: impl FnMut(&'static str, Kind) -> Disposition + Send + 'static,
-) -> io::Result<()> {
-    catch(&[SIGTERM, SIGINT], Some(SIGUSR2), handler)
-}
+mod unix {
+    use std::io;
+    use std::time::Instant;
 
-/// Calls `handler` with the name and the kind of each of these signals, for the life of the process.
-#[cfg(unix)]
-pub(crate) fn catch(
-    stops: &[i32],
-    restart: Option<i32>,
-    mut handler: impl FnMut(&'static str, Kind) -> Disposition + Send + 'static,
-) -> io::Result<()> {
+    use signal_hook::consts::{FORBIDDEN, SIGINT, SIGQUIT, SIGTERM, SIGUSR2};
+    use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+    use signal_hook::iterator::{Handle, SignalsInfo};
     use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-    // signal-hook panics on these, and on numbers beyond its table.
-    let is_refused = |number: &&i32| FORBIDDEN.contains(number) || !(1..128).contains(*number);
-    if let Some(number) = stops.iter().find(is_refused) {
-        return Err(io::Error::other(format!("no program can handle signal {number}")));
+    use super::{Disposition, Interrupts, Kind, Signal, spawn};
+    use crate::sync::Mutex;
+
+    type Handler = Box<dyn FnMut(i32, Signal) -> Disposition + Send>;
+
+    /// One thread asks all the handlers, so that one whose owner is gone cannot kill the others.
+    static CATCHER: std::sync::LazyLock<Mutex<Catcher>> = std::sync::LazyLock::new(Mutex::default);
+
+    #[derive(Default)]
+    struct Catcher {
+        thread: Option<Handle>,
+        handlers: Vec<Handler>,
     }
-    let mut signals = signal_hook::iterator::Signals::new(stops.iter().chain(&restart))?;
-    let mut interrupts = Interrupts::default();
-    spawn(move || {
-        for number in &mut signals {
-            let kind = match number {
-                SIGINT => interrupts.classify(Instant::now()),
-                _ if Some(number) == restart => Kind::Restart,
-                _ => Kind::Stop,
+
+    /// Catches the signals that ask any process to stop. Images that are built on nginx's or PHP's
+    /// stop it with SIGQUIT. A unit sends SIGUSR2 for a reload whether or not the program can
+    /// restart, and by default that kills.
+    pub(crate) fn catch_defaults(
+        mut handler: impl FnMut(Signal) -> Disposition + Send + 'static,
+    ) -> io::Result<()> {
+        let handler = move |number, signal: Signal| match number {
+            SIGUSR2 => handler(Signal { kind: Kind::Restart, ..signal }),
+            // Ctrl-\ asks for a core dump.
+            SIGQUIT if signal.is_typed => Disposition::Default,
+            SIGTERM | SIGINT | SIGQUIT => handler(signal),
+            _ => Disposition::Default,
+        };
+        add(&[SIGTERM, SIGINT, SIGQUIT, SIGUSR2], Box::new(handler))
+    }
+
+    /// Calls `handler` for one more signal, for the life of the process.
+    pub(crate) fn catch(
+        wanted: i32,
+        mut handler: impl FnMut(Signal) -> Disposition + Send + 'static,
+    ) -> io::Result<()> {
+        // signal-hook panics on these, and on numbers beyond its table.
+        if FORBIDDEN.contains(&wanted) || !(1..128).contains(&wanted) {
+            return Err(io::Error::other(format!("no program can handle signal {wanted}")));
+        }
+        let handler = move |number, signal| {
+            if number == wanted { handler(signal) } else { Disposition::Default }
+        };
+        add(&[wanted], Box::new(handler))
+    }
+
+    fn add(numbers: &[i32], handler: Handler) -> io::Result<()> {
+        let mut catcher = CATCHER.lock();
+        match &catcher.thread {
+            Some(thread) => numbers.iter().try_for_each(|&number| thread.add_signal(number))?,
+            None => {
+                let signals = SignalsInfo::<WithRawSiginfo>::new(numbers)?;
+                let thread = signals.handle();
+                spawn(move || listen(signals))?;
+                catcher.thread = Some(thread);
+            }
+        }
+        catcher.handlers.push(handler);
+        Ok(())
+    }
+
+    fn listen(mut signals: SignalsInfo<WithRawSiginfo>) {
+        let mut interrupts = Interrupts::default();
+        for info in &mut signals {
+            let number = info.si_signo;
+            let signal = Signal {
+                name: signal_name(number).unwrap_or("a signal"),
+                kind: if number == SIGINT {
+                    interrupts.classify(Instant::now())
+                } else {
+                    Kind::Stop
+                },
+                is_typed: matches!(number, SIGINT | SIGQUIT) && is_from_terminal(&info),
             };
-            if handler(signal_name(number).unwrap_or("a signal"), kind) == Disposition::Default {
+            let handlers = &mut CATCHER.lock().handlers;
+            let answers: Vec<_> = handlers.iter_mut().map(|it| it(number, signal)).collect();
+            if !answers.contains(&Disposition::Handled) {
                 let _ = emulate_default_handler(number);
             }
         }
-    })
+    }
+
+    /// A terminal's signals come from the kernel, and a supervisor's from a process.
+    #[cfg(target_os = "linux")]
+    fn is_from_terminal(info: &libc::siginfo_t) -> bool {
+        info.si_code == libc::SI_KERNEL
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn is_from_terminal(_: &libc::siginfo_t) -> bool {
+        use crate::os::environment::{Environment, Process};
+        Process.is_terminal()
+    }
 }
 
 /// Catches the console events that ask any process to stop.
 #[cfg(windows)]
 pub(crate) fn catch_defaults(
-    mut handler: impl FnMut(&'static str, Kind) -> Disposition + Send + 'static,
+    mut handler: impl FnMut(Signal) -> Disposition + Send + 'static,
 ) -> io::Result<()> {
     use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close, ctrl_shutdown};
 
@@ -110,7 +183,9 @@ pub(crate) fn catch_defaults(
                     _ = close.recv() => ("CTRL_CLOSE", Kind::ConsoleClosing),
                     _ = shutdown.recv() => ("CTRL_SHUTDOWN", Kind::ConsoleClosing),
                 };
-                if handler(name, kind) == Disposition::Default {
+                if handler(Signal { name, kind, is_typed: name == "CTRL_C" })
+                    == Disposition::Default
+                {
                     return;
                 }
             }

@@ -1,5 +1,7 @@
 //! A thread that ends the process in time. One blocked worker can stop all of tokio's timers.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -12,13 +14,21 @@ const HEADLINE: &str = "stopped uncleanly: the watchdog ended the process at the
 pub(crate) struct Watchdog(mpsc::Sender<Instant>);
 
 impl Watchdog {
-    /// `explain` is asked why the process is still there, if it comes to that.
-    pub(crate) fn start(explain: impl FnOnce() -> String + Send + 'static) -> io::Result<Self> {
+    /// `explain` is asked why the process is still there, if it comes to that. A stop that
+    /// `is_over` gives way to a newer watchdog, as when a start-up that failed is tried again.
+    pub(crate) fn start(
+        is_over: impl FnOnce() -> bool + Send + 'static,
+        explain: impl FnOnce() -> String + Send + 'static,
+    ) -> io::Result<Self> {
+        static STARTED: AtomicUsize = AtomicUsize::new(0);
+        let number = STARTED.fetch_add(1, Relaxed) + 1;
         let (arm, deadlines) = mpsc::channel();
         thread::Builder::new().name("drain-watchdog".to_owned()).spawn(move || {
             if let Ok(deadline) = deadlines.recv() {
                 wait_for(deadline, &deadlines);
-                end_process(explain);
+                if STARTED.load(Relaxed) == number || !is_over() {
+                    end_process(explain);
+                }
             }
         })?;
         Ok(Self(arm))

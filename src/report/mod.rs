@@ -6,6 +6,7 @@ use std::process::{ExitCode, Termination};
 use std::time::Duration;
 
 use crate::budget::parse::rounded;
+use crate::budget::traffic::Traffic;
 use crate::drain::{Counts, MAX_NAME, Name, NotReady, Phase, Tally, WorkKind, printable};
 
 #[cfg(feature = "serde")]
@@ -45,7 +46,8 @@ pub(crate) struct Observed {
     pub(crate) phases: Vec<PhaseTime>,
     pub(crate) hooks: Vec<HookReport>,
     pub(crate) untracked: usize,
-    pub(crate) still_arriving: bool,
+    pub(crate) traffic: Traffic,
+    pub(crate) was_hurried: bool,
     /// Why work had too little time, or what would have given it more.
     pub(crate) more_time: Option<String>,
 }
@@ -60,25 +62,33 @@ pub(crate) struct PhaseTime {
 
 impl Report {
     pub(crate) fn new(cause: Cause, mut tally: Tally, observed: Observed) -> Self {
-        let Observed { phases, hooks, untracked, still_arriving, more_time } = observed;
+        let Observed { phases, hooks, untracked, traffic, was_hurried, more_time } = observed;
         // What is still running could not even be dropped.
         for (name, count) in std::mem::take(&mut tally.running) {
             *tally.cut.entry(name).or_default() += count;
         }
+        // A stream that did not get its time may have had a result due.
+        for (name, &count) in tally.unmarked.iter().filter(|_| was_hurried) {
+            let cut = tally.cut.entry(name.clone()).or_default();
+            *cut = count.max(*cut);
+        }
         // More time would not have ended a stream that has no end.
         let is_unmarked = |(name, count)| tally.unmarked.get(name) >= Some(count);
-        let advice = more_time.filter(|_| !tally.cut.iter().all(is_unmarked));
+        let advice = more_time.filter(|_| was_hurried || !tally.cut.iter().all(is_unmarked));
         let failures: Vec<Failure> =
             tally.failures.into_iter().map(|(name, error)| Failure { name, error }).collect();
         let hooks_succeeded = hooks.iter().all(|hook| hook.outcome == HookOutcome::Succeeded);
-        let clean = tally.cut.is_empty() && failures.is_empty() && hooks_succeeded;
+        let clean = tally.cut.is_empty()
+            && failures.is_empty()
+            && hooks_succeeded
+            && traffic != Traffic::StillArriving;
         Self {
             cause,
             exit_code: u8::from(!clean),
             phases,
             counts: tally.in_stop,
             untracked,
-            still_arriving,
+            still_arriving: traffic != Traffic::Stopped,
             cut: Work::list(tally.cut),
             failures,
             hooks,
@@ -87,7 +97,10 @@ impl Report {
         }
     }
 
-    /// Whether nothing was cut, nothing failed and every hook succeeded.
+    /// Whether no request, job or counted task was lost, nothing failed and every hook succeeded.
+    ///
+    /// The verdict says "stopped cleanly" only if, beside this, no task was
+    /// [untracked](Self::untracked) and no request was [still arriving](Self::still_arriving).
     pub fn is_clean(&self) -> bool {
         self.exit_code == 0
     }
@@ -148,15 +161,14 @@ impl Report {
         self.counts.buried
     }
 
-    /// How many more tasks the runtime had after the hooks than when start-up ended, this crate's
-    /// own aside. They may be work from a plain `tokio::spawn` or only idle connections, so they do
-    /// not make the stop unclean. See [`Budget::untracked`](crate::Budget::untracked).
+    /// How many plain tasks, background tasks and threads the stop gave up waiting for. They may be work or only an
+    /// idle pool, so the exit code stays 0. See [`Budget::untracked`](crate::Budget::untracked).
     pub fn untracked(&self) -> usize {
         self.untracked
     }
 
-    /// Whether requests were still arriving when the delay had to end. Whether any was then lost
-    /// cannot be seen from here, so this does not make the stop unclean.
+    /// Whether requests were still arriving when the delay had to end. That makes the stop unclean,
+    /// unless they were as few as a poller sends: under three in the last 2 s.
     pub fn still_arriving(&self) -> bool {
         self.still_arriving
     }

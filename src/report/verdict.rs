@@ -75,8 +75,12 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let how = if self.is_clean() { "cleanly" } else { "uncleanly" };
-        write!(f, "stopped {how} in {} ({}): ", rounded(self.elapsed()), self.cause())?;
+        let how = match self.is_clean() {
+            false => " uncleanly",
+            true if self.untracked() > 0 || self.still_arriving() => "",
+            true => " cleanly",
+        };
+        write!(f, "stopped{how} in {} ({}): ", rounded(self.elapsed()), self.cause())?;
         write!(f, "{} finished, {} refused", self.finished(), self.refused())?;
         let rarer = [
             (self.dismissed(), "dismissed"),

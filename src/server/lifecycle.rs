@@ -30,7 +30,7 @@ use tokio::time::Instant;
 use super::io::{Peek, Wire};
 use super::room::Slot;
 use crate::Phase;
-use crate::drain::{Event, Hold, Link, LinkKind, Name, State, Status, Watcher, WorkKind, scatter};
+use crate::drain::{Hold, Link, LinkKind, Name, State, Status, Watcher, WorkKind, scatter};
 use crate::http::debts::{Debt, Debts, Flag};
 use crate::socket::linger::UNDELIVERED;
 use crate::socket::timeouts::{
@@ -249,7 +249,7 @@ impl Lifecycle {
         self.before_poll();
         self.note_output();
         self.admission = Admission::Over;
-        self.end_uploads();
+        self.uploads = None;
         self.alarm = Alarm::default();
         self.owed()
     }
@@ -398,14 +398,7 @@ impl Lifecycle {
         if is_uploading && self.uploads.is_none() {
             self.uploads = self.state().hold();
         } else if !is_uploading && status.is_stopping() {
-            self.end_uploads();
-        }
-    }
-
-    /// The plain task that read an upload has yet to store it, so the wait for such tasks starts anew.
-    fn end_uploads(&mut self) {
-        if let Some(_hold) = self.uploads.take() {
-            self.state().record(Event::Uploaded);
+            self.uploads = None;
         }
     }
 

@@ -178,7 +178,9 @@ impl Open {
                     let server = acceptor.clone().run(queue);
                     shutdown.server_on(name, server, socket, &ownership, self.drain.clone());
                 }
-                Some((shutdown, name)) => _ = shutdown.server(name, acceptor.clone().run(queue)),
+                Some((shutdown, name)) => {
+                    shutdown.server_of(&self.drain, name, acceptor.clone().run(queue))
+                }
                 None => _ = crate::drain::spawn(self.drain.state(), acceptor.clone().run(queue)),
             }
             log!(info, "listening on {}", describe(&address));

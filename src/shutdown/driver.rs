@@ -8,10 +8,10 @@
 //!         Draining     until no work is left, at most to 24 s
 //!         Cancelling   the same; the last call at 24.5 s, and the cut at 25 s
 //!       jobs are handed back, at most 2 s; workers are dropped
-//!       plain tasks end, at most to 25 s; background tasks are dropped
-//!       Drained ─┬─ actors end, then clean-up hooks, at most to 29 s ─────┐
-//!                └─ servers and connections end, at most to 25 s, or cut ─┤
-//!       admin servers are dropped; a predecessor exits; the verdict       ▼
+//!       Drained ─┬─ plain and background tasks end, in half of what is left ─┐
+//!                │  actors end, then clean-up hooks, at most to 29 s         │
+//!                └─ servers and connections end, at most to 25 s, or cut ────┤
+//!       admin servers are dropped; a predecessor exits; the verdict          ▼
 //! 29 s  the watchdog
 //! ```
 //!
@@ -27,12 +27,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::hook::Hooks;
 use super::inner::{Inner, Startup, Step};
+use super::leftovers::{self, Leftovers};
 use super::parts::Role;
-use super::process::is_interactive;
 use super::stages::Stage;
 use super::untracked::Untracked;
 use crate::budget::parse::{Delay, rounded};
-use crate::budget::timeline::{Timeline, Traffic, earlier, wait_out};
+use crate::budget::timeline::{Timeline, earlier};
+use crate::budget::traffic::{Arrived, Traffic, wait_out};
 use crate::budget::{ABORT_WAIT, MIN_SHARE, PROGRESS_PERIOD, VERDICT_TIME};
 use crate::drain::{Drain, Event, LinkKind, Phase, Status, Until, WorkKind, printable};
 use crate::report::{Cause, HookOutcome, Observed, PhaseTime, Report, verdict};
@@ -79,9 +80,7 @@ impl Driver<'_> {
             Some(untracked) => self.end_work_and(untracked).await,
             None => self.end_work().await,
         }
-        self.end_background().await;
         self.drained().await;
-        self.count_untracked().await;
         // A supervisor kills what is left of a service when its newest process ends.
         self.wait(self.verdict_due(), self.inner.host.predecessor.exited()).await;
         self.conclude()
@@ -107,18 +106,12 @@ impl Driver<'_> {
         }
     }
 
-    /// Ends the work, and then waits for what it gave to a plain `tokio::spawn`.
+    /// Ends the work, and watches for what it gives to a plain `tokio::spawn`.
     async fn end_work_and(&self, untracked: &Untracked) {
-        let mut watch = untracked.watch();
         tokio::select! {
             biased;
-            () = self.end_work() => {}
-            never = watch.keep_watching() => never,
-        }
-        self.wait(self.timeline.cut_at, watch.settled()).await;
-        if let tasks @ 1.. = untracked.count() {
-            let advice = "if they are work, start it with drain.spawn";
-            log!(info, tasks, "shutdown: the hooks wait no longer for untracked tasks; {advice}");
+            () = self.end_work() => untracked.look(),
+            never = untracked.keep_looking() => never,
         }
     }
 
@@ -131,7 +124,7 @@ impl Driver<'_> {
         let delay = if had_traffic { self.timeline.delay } else { Delay::NONE };
 
         let cut = inner.drain.time_left().map(|left| format!(", work is cut in {}", rounded(left)));
-        let hint = if self.is_ctrl_c() { "; press Ctrl-C again to hurry" } else { "" };
+        let hint = inner.host.ctrl_c.get().map_or("", |()| "; press Ctrl-C again to hurry");
         let cut = cut.unwrap_or_default();
         let cause = self.cause;
         let readiness = if *cause == Cause::Replaced { "holds" } else { "fails" };
@@ -154,9 +147,6 @@ impl Driver<'_> {
         let drain = &stage.drain;
         let timeline = self.timeline;
         self.advance(stage, Phase::Closing, "only requests already sent are let in");
-        if self.is_ctrl_c() {
-            drain.state().raise(Status::LAST_CALL);
-        }
         if *self.cause == Cause::Parent {
             self.wait(timeline.checkpoint_of(later), drain.reached(Phase::Draining)).await;
             return;
@@ -200,35 +190,49 @@ impl Driver<'_> {
         }
     }
 
-    /// Drops the last parts that could still use a resource, as far as that can be done.
-    async fn end_background(&self) {
+    /// Ends the last parts that could still use a resource, as far as that can be done. Returns
+    /// how many threads are still busy.
+    async fn end_background(&self) -> usize {
         let parts = &self.inner.parts;
-        parts.abort(Role::Background);
-        let dropped = async { tokio::join!(self.work_ended(), parts.ended(Role::Background)) };
-        if timeout(ABORT_WAIT.max(self.timeline.settle / 8), dropped).await.is_err() {
+        let moment = ABORT_WAIT.max(self.timeline.settle / 8);
+        // Work that was cut is being dropped, and its senders with it.
+        let _ = timeout(moment, self.work_ended()).await;
+        let threads = Leftovers::new(self.inner, self.timeline).wait().await;
+        let dropped =
+            async { tokio::join!(parts.ended(Role::Loop), parts.ended(Role::Background)) };
+        if timeout(moment, dropped).await.is_err() {
+            self.abort_as_cut(Role::Loop);
             self.abort_as_cut(Role::Background);
         }
+        threads
     }
 
     async fn drained(&self) {
-        self.enter(Phase::Drained, None, "closing resources");
+        self.enter(Phase::Drained, None, "ending other tasks, and closing resources");
         let hooks_end = || self.verdict_due();
         let close_resources = async {
+            let threads = self.end_background().await;
             self.end_actors(hooks_end).await;
+            // A task may fail and end because a hook closes its pool, so it is counted before that.
+            let untracked = threads + self.count_untracked().await;
+            if untracked > 0 {
+                leftovers::warn_of(untracked);
+            }
             self.run_hooks(&self.inner.hooks, hooks_end).await;
+            untracked
         };
-        tokio::join!(close_resources, self.end_servers());
+        let (before_hooks, ()) = tokio::join!(close_resources, self.end_servers());
         self.run_last_hooks(&self.inner.hooks, hooks_end).await;
         self.inner.parts.abort(Role::Admin);
+        let plain = if before_hooks > 0 { before_hooks } else { self.count_untracked().await };
+        self.observed.lock().untracked = plain + self.inner.stages.count(Event::Abandoned);
     }
 
-    /// The connections of a pool that a hook has closed get a moment to end, as they are no work.
-    async fn count_untracked(&self) {
-        let Some(untracked) = self.inner.untracked.get() else { return };
-        let moment = time_until(self.verdict_due()).map_or(MIN_SHARE, |left| left.min(MIN_SHARE));
-        if timeout(moment, untracked.ended()).await.is_err() {
-            self.observed.lock().untracked = untracked.count();
-        }
+    /// The connections of a client that has just been dropped get a moment to end.
+    async fn count_untracked(&self) -> usize {
+        let Some(untracked) = self.inner.untracked.get() else { return 0 };
+        let moment = MIN_SHARE.min(self.inner.spare_time(self.timeline) / 8);
+        timeout(moment, untracked.ended()).await.map_or_else(|_| untracked.count(), |()| 0)
     }
 
     fn conclude(&self) -> Report {
@@ -240,6 +244,7 @@ impl Driver<'_> {
         let mut observed = std::mem::take(&mut *self.observed.lock());
         observed.phases = phases.collect();
         observed.more_time = self.advice();
+        observed.was_hurried = inner.hurried.borrow().is_some();
         let report = Report::new(self.cause.clone(), inner.tally(), observed);
 
         inner.publish_metrics();
@@ -271,24 +276,26 @@ impl Driver<'_> {
         }
         // What a later stage admits is traffic only if it has a port.
         let arrived = || {
-            let later = inner.stages.drains().skip(1).filter(listens);
-            later
-                .chain([inner.drain.clone()])
-                .map(|drain| drain.state().count(Event::Arrived))
-                .sum()
+            let count = |drain: &Drain| drain.state().count(Event::Arrived);
+            let later: Vec<Drain> = inner.stages.drains().skip(1).filter(listens).collect();
+            let first = later.first().filter(|_| !listens(&inner.drain)).unwrap_or(&inner.drain);
+            Arrived {
+                first: count(first),
+                all: later.iter().chain([&inner.drain]).map(count).sum(),
+            }
         };
+        let earlier = inner.traffic.lock().clone();
         let traffic = tokio::select! {
             biased;
             () = closing => return,
-            traffic = wait_out(self.timeline.start, delay, arrived) => traffic,
+            traffic = wait_out(self.timeline.start, delay, earlier, arrived) => traffic,
         };
-        if traffic == Traffic::StillArriving {
-            self.observed.lock().still_arriving = true;
-            let waited = rounded(delay.max);
-            let advice = inner.advice_on_delay();
+        if traffic != Traffic::Stopped {
+            let (waited, advice) = (rounded(delay.max), inner.advice_on_delay());
             crate::log::warn(&format!(
                 "shutdown: requests were still arriving when the delay ended after {waited}, so some may be lost; {advice}"
             ));
+            self.observed.lock().traffic = traffic;
         }
     }
 
@@ -406,11 +413,6 @@ impl Driver<'_> {
         let in_time = self.wait(self.timeline.cut_of(later), event).await;
         self.missed_deadline.fetch_or(!in_time, Relaxed);
         in_time
-    }
-
-    /// Whether a person at a terminal is waiting for the stop.
-    fn is_ctrl_c(&self) -> bool {
-        matches!(self.cause, Cause::Signal("SIGINT" | "CTRL_C")) && is_interactive(&self.inner.plan)
     }
 
     fn verdict_due(&self) -> Option<Instant> {

@@ -12,7 +12,6 @@ use crate::budget::plan::Plan;
 use crate::budget::settings::Budget;
 use crate::drain::{Drain, Link, LinkKind, WorkKind};
 use crate::os::signals;
-use crate::os::watchdog::Watchdog;
 use crate::report::{Cause, Report};
 
 /// Runs servers, workers and tasks, and stops them in order within one deadline.
@@ -20,7 +19,7 @@ use crate::report::{Cause, Report};
 /// ```no_run
 /// use tower_drain::{BoxError, Report, Shutdown};
 /// # async fn close_pool() {}
-/// # async fn refresh_cache() {}
+/// # async fn refresh_cache() -> ! { loop { std::future::pending::<()>().await } }
 ///
 /// #[tokio::main]
 /// async fn main() -> Result<Report, BoxError> {
@@ -99,11 +98,11 @@ impl Shutdown {
         Ok(Self { stop: driver::drive(inner.clone()).boxed().shared(), inner })
     }
 
-    /// Stops on SIGTERM or SIGINT, or on a console event on Windows. They are caught on a thread of
+    /// Stops on SIGTERM, SIGINT or SIGQUIT, or on a console event on Windows. They are caught on a thread of
     /// their own, so a blocked runtime does not miss them.
     ///
-    /// A repeated SIGTERM changes nothing. SIGINT at a terminal skips the delay. A second SIGINT
-    /// jumps to the cut, and hooks still run. One that comes within half a second of the first is
+    /// A repeated SIGTERM changes nothing. Ctrl-C skips the delay, and before [`run`](Self::run) it
+    /// ends the process. So does a file watcher's signal to a debug build. A second SIGINT jumps to the cut, and hooks still run. One that comes within half a second of the first is
     /// taken for a copy of it, because wrappers such as `timeout` pass Ctrl-C on.
     ///
     /// This `Shutdown` then speaks for the process, so its servers get the sockets that systemd or
@@ -139,7 +138,7 @@ impl Shutdown {
         self,
         signal: tokio::signal::unix::SignalKind,
     ) -> Result<Self, SetupError> {
-        signals::catch(&[signal.as_raw_value()], None, process::on_signal(&self.inner))
+        signals::catch(signal.as_raw_value(), process::on_signal(&self.inner))
             .map_err(|error| SetupError::system("catch the stop signal", error))?;
         Ok(self)
     }
@@ -154,7 +153,7 @@ impl Shutdown {
     ///
     /// Fails if its thread cannot be started.
     pub fn with_watchdog(self) -> Result<Self, SetupError> {
-        let watchdog = Watchdog::start(process::explain_overrun(&self.inner))
+        let watchdog = process::start_watchdog(&self.inner)
             .map_err(|error| SetupError::system("start the watchdog", error))?;
         self.inner.host.watchdog.get_or_init(|| watchdog);
         self.inner.arm_watchdog();
@@ -262,10 +261,11 @@ impl Shutdown {
         let Self { inner, stop } = self.clone();
         // The hold is taken before the first poll, so that a parent that stops in between waits.
         let hold = inner.parent.as_ref().and_then(|parent| parent.drain.state().hold());
-        // A child is run in a task, which ends in its parent's stop and is no plain task.
-        let task = inner.parent.as_ref().map(|to| Link::new(to.drain.state(), LinkKind::Task));
+        // A task that runs a stop is no plain task. A child's may end in its parent's stop.
+        let link = |drain: &Drain| Link::new(drain.state(), LinkKind::Task);
+        let task = inner.parent.as_ref().map(|parent| link(&parent.drain));
         async move {
-            let _held = (hold, task);
+            let _held = (hold, task.or_else(|| tokio::task::try_id().map(|_| link(&inner.drain))));
             startup::serve_once(&inner, startup).await;
             // This guard lets a parent that runs out of time say what it was waiting for.
             let guard = inner.parent.as_ref().and_then(|parent| {

@@ -12,6 +12,10 @@ use crate::budget::{LONGEST, PAUSED_CLOCK_WAIT};
 use crate::drain::{Drain, spawn};
 use crate::report::{HookOutcome, HookReport};
 
+/// Few hooks take longer, so this much is kept for each that has yet to run. With time to spare,
+/// they get a sixth of it between them.
+const USUAL_TIME: Duration = Duration::from_secs(2);
+
 /// One step of the clean-up. A plain future converts into one, so this type is needed only for
 /// blocking work or a reserve.
 ///
@@ -47,9 +51,8 @@ impl Hook {
         Self { work: HookWork::Blocking(Box::new(work)), reserve: None }
     }
 
-    /// Gives the hook this much time, in place of an equal share of what is left. Work is cut
-    /// that much sooner, though it keeps at least half of its time. An unbounded budget limits no
-    /// hook.
+    /// Keeps this much time for the hook, whatever runs before it. It may still use more. Work is
+    /// cut that much sooner, though it keeps at least half of its time.
     pub fn reserve(self, time: Duration) -> Self {
         Self { reserve: Some(time.min(LONGEST)), ..self }
     }
@@ -141,7 +144,8 @@ impl Hooks {
         self.is_over
     }
 
-    /// Takes the next hook, and says how much of the time `left` it may use.
+    /// Takes the next hook, and says how much of the time `left` it may use: what the later ones
+    /// are unlikely to need, and at least its reserve or an equal share.
     pub(crate) fn next(
         &mut self,
         left: Option<Duration>,
@@ -151,13 +155,16 @@ impl Hooks {
         let (name, hook) = self.list.pop_front()?;
         let limit = left.map(|left| {
             let reserved = reserves.min(if sharers == 0 { left } else { left * 3 / 4 });
-            match hook.reserve {
+            let share = match hook.reserve {
                 Some(own) if reserved < reserves => {
                     reserved.mul_f64(own.div_duration_f64(reserves))
                 }
                 Some(own) => own,
                 None => (left - reserved) / u32::try_from(sharers).unwrap_or(u32::MAX),
-            }
+            };
+            let usual = USUAL_TIME.max(left / 6 / self.list.len().max(1) as u32);
+            let kept = self.list.iter().map(|(_, later)| usual.max(later.reserve.unwrap_or(usual)));
+            share.max(kept.fold(left, Duration::saturating_sub))
         });
         Some((name, hook, limit))
     }

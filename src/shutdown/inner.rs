@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::sync::{OnceCell, watch};
 use tokio::time::Instant;
@@ -14,6 +15,7 @@ use super::untracked::Untracked;
 use crate::budget::HURRIED_CLEANUP;
 use crate::budget::plan::Plan;
 use crate::budget::timeline::Timeline;
+use crate::budget::traffic::Samples;
 use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
 use crate::report::verdict::Scope;
 use crate::report::{Cause, Snapshot, Work};
@@ -32,6 +34,7 @@ pub(super) struct Inner {
     pub(super) hooks: Mutex<Hooks>,
     /// This is set when start-up ends, unless plain tasks are not to be waited for.
     pub(super) untracked: OnceLock<Untracked>,
+    pub(super) traffic: Mutex<Samples>,
     /// This fails readiness while start-up runs.
     pub(super) startup_hold: Mutex<Option<StagesHold>>,
     /// This is set once serving is over, by whichever call of `run` was driving it.
@@ -95,6 +98,7 @@ impl Inner {
             before_close: Mutex::default(),
             hooks: Mutex::default(),
             untracked: OnceLock::new(),
+            traffic: Mutex::default(),
             startup_hold: Mutex::default(),
             startup: OnceCell::new(),
             progress: Arc::new(progress),
@@ -119,14 +123,11 @@ impl Inner {
         self.begin_with(cause, &self.plan_for_host())
     }
 
-    /// Begins a stop that has no load balancer to wait for.
-    pub(super) fn begin_without_delay(&self, cause: Cause) -> &Stop {
-        self.begin_with(cause, &self.plan.without_delay())
-    }
-
     /// This never logs, because that could block the thread that catches signals.
     pub(super) fn begin_with(&self, cause: Cause, plan: &Plan) -> &Stop {
         let stop = self.progress.stop.get_or_init(|| {
+            // This comes before any task hears of the stop, ends, and so hides another.
+            self.untracked.get().inspect(|untracked| untracked.look());
             let mut plan = plan.clone();
             if cause == Cause::Replaced || self.host.predecessor.stand_down() {
                 self.leave_queues();
@@ -162,6 +163,11 @@ impl Inner {
     pub(super) fn ends_at(&self) -> Option<Instant> {
         let hurried = self.hurried.borrow().map(|at| at + self.plan.cleanup.max(HURRIED_CLEANUP));
         self.stop()?.timeline.ends_at.into_iter().chain(hurried).min()
+    }
+
+    /// The time that is left, less what the hooks have reserved.
+    pub(super) fn spare_time(&self, timeline: &Timeline) -> Duration {
+        timeline.spare(Instant::now(), self.hooks.lock().reserves())
     }
 
     pub(super) fn arm_watchdog(&self) {

@@ -32,7 +32,7 @@ impl Shutdown {
         let kept = host.sockets.keep(name, socket, matches!(ownership, Ownership::Inherited));
         let gave_way = host.predecessor.gave_way();
         let stopping = drain.reached(Phase::LameDuck);
-        self.server(name, async move {
+        self.server_of(&drain.clone(), name, async move {
             // A successor that is not ready leaves every client to its predecessor.
             if !gave_way.await {
                 drain.state().raise(Status::REPLACED);

@@ -8,6 +8,7 @@ mod driver;
 mod handle;
 mod hook;
 mod inner;
+mod leftovers;
 #[cfg(all(unix, feature = "hyper"))]
 mod listen;
 mod parts;

@@ -28,7 +28,7 @@ use crate::sync::Mutex;
 /// ```
 /// # use tower_drain::{Budget, Shutdown, shutdown::Task};
 /// # let shutdown = Shutdown::new(Budget::new())?;
-/// # async fn refresh_cache() {}
+/// # async fn refresh_cache() -> ! { loop { std::future::pending::<()>().await } }
 /// shutdown.background("cache refresh", Task::new(refresh_cache()).optional());
 /// # Ok::<(), tower_drain::BoxError>(())
 /// ```
@@ -36,13 +36,16 @@ use crate::sync::Mutex;
 pub struct Task {
     pub(crate) future: BoxFuture<'static, HookOutcome>,
     pub(crate) vital: bool,
+    /// Its type has a value for success.
+    pub(crate) can_end: bool,
     pub(crate) stage: Option<Drain>,
 }
 
 impl Task {
     /// Creates a task. If it fails or panics, the stop begins.
     pub fn new(future: impl Future<Output: Outcome> + Send + 'static) -> Self {
-        Self { future: Box::pin(catch_outcome(future)), vital: true, stage: None }
+        let can_end = can_end(&future);
+        Self { future: Box::pin(catch_outcome(future)), vital: true, can_end, stage: None }
     }
 
     /// Creates a task from a future whose error is a `Box<dyn Error>`, which [`new`](Self::new)
@@ -106,11 +109,15 @@ pub trait Outcome: Sealed {}
 
 /// Users cannot name this trait, because its module is private.
 pub trait Sealed {
+    const CAN_SUCCEED: bool;
+
     fn into_result(self) -> Result<(), BoxError>;
 }
 
 impl Outcome for () {}
 impl Sealed for () {
+    const CAN_SUCCEED: bool = true;
+
     fn into_result(self) -> Result<(), BoxError> {
         Ok(())
     }
@@ -118,6 +125,8 @@ impl Sealed for () {
 
 impl Outcome for Infallible {}
 impl Sealed for Infallible {
+    const CAN_SUCCEED: bool = false;
+
     fn into_result(self) -> Result<(), BoxError> {
         match self {}
     }
@@ -138,6 +147,8 @@ impl<T> Returns for fn() -> T {
 
 impl Outcome for Never {}
 impl Sealed for Never {
+    const CAN_SUCCEED: bool = false;
+
     fn into_result(self) -> Result<(), BoxError> {
         self
     }
@@ -145,9 +156,15 @@ impl Sealed for Never {
 
 impl<T: Outcome, E: Into<BoxError>> Outcome for Result<T, E> {}
 impl<T: Outcome, E: Into<BoxError>> Sealed for Result<T, E> {
+    const CAN_SUCCEED: bool = T::CAN_SUCCEED;
+
     fn into_result(self) -> Result<(), BoxError> {
         self.map_err(Into::into)?.into_result()
     }
+}
+
+fn can_end<F: Future<Output: Outcome>>(_: &F) -> bool {
+    F::Output::CAN_SUCCEED
 }
 
 pub(super) fn to_outcome<T: Outcome>(ended: std::thread::Result<T>) -> HookOutcome {
@@ -165,20 +182,22 @@ pub(crate) fn catch_outcome<F: Future<Output: Outcome>>(
     AssertUnwindSafe(future).catch_unwind().map(to_outcome)
 }
 
-/// What a stop does with a part. Each role has a method of the same name on `Shutdown`.
+/// What a stop does with a part. Each role but `Loop` has a method of the same name on `Shutdown`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Server,
     Worker,
     Task,
     Background,
+    /// A background task that the stop does not wait for.
+    Loop,
     Actor,
     Admin,
 }
 
 impl Role {
     pub(crate) fn may_end_early(self) -> bool {
-        matches!(self, Self::Task | Self::Background | Self::Actor)
+        matches!(self, Self::Task | Self::Background | Self::Loop | Self::Actor)
     }
 }
 
@@ -186,6 +205,7 @@ impl Role {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Id(Role, u64);
 
+#[derive(Clone)]
 struct Entry {
     name: String,
     /// This is `None` until the part has been spawned.
@@ -274,13 +294,21 @@ impl Registry {
         let _ = entries.wait_for(|entries| with_role(entries, role).next().is_none()).await;
     }
 
+    /// The parts of this role that are still running, in the order in which they were added.
+    pub(crate) fn ids(&self, role: Role) -> Vec<Id> {
+        with_role(&self.entries.borrow(), role).map(|(&id, _)| id).collect()
+    }
+
     /// Aborts the parts of this role that are still running, and returns their names.
     pub(crate) fn abort(&self, role: Role) -> Vec<String> {
-        let (names, handles): (_, Vec<_>) = with_role(&self.entries.borrow(), role)
-            .map(|(_, entry)| (entry.name.clone(), entry.abort.clone()))
-            .unzip();
-        handles.iter().flatten().for_each(AbortHandle::abort);
-        names
+        self.ids(role).into_iter().filter_map(|id| self.abort_one(id)).collect()
+    }
+
+    pub(crate) fn abort_one(&self, id: Id) -> Option<String> {
+        // The entries are let go first, because the part removes its own.
+        let Entry { name, abort } = self.entries.borrow().get(&id)?.clone();
+        abort.inspect(AbortHandle::abort);
+        Some(name)
     }
 }
 
@@ -291,8 +319,9 @@ struct Running {
 }
 
 pub(super) fn spawn(inner: &Arc<Inner>, name: String, role: Role, task: Task) {
-    let Task { future, vital, stage } = task;
-    let guard = match (role == Role::Task).then(|| stage.as_ref().unwrap_or(&inner.drain).guard()) {
+    let Task { future, vital, stage, .. } = task;
+    let drain = stage.unwrap_or_else(|| inner.drain.clone());
+    let guard = match (role == Role::Task).then(|| drain.guard()) {
         None => None,
         Some(Ok(guard)) => Some(guard.named((WorkKind::Task, name.clone().into()))),
         Some(Err(_)) => {
@@ -307,13 +336,17 @@ pub(super) fn spawn(inner: &Arc<Inner>, name: String, role: Role, task: Task) {
     let owner = Arc::downgrade(inner);
     let running = Running { future, _registration: registration };
 
+    let is_stopping = |drain: &Drain| drain.state().status().is_stopping();
     let supervised = async move {
         let (_resident, mut running) = (resident, running);
         let outcome = running.future.as_mut().await;
         let Some(owner) = owner.upgrade() else { return };
         let error = match outcome.error() {
             Some(error) => error,
-            None if role.may_end_early() || owner.drain.state().status().is_stopping() => return,
+            // A server that stops with a child leaves the rest of the process serving.
+            None if role.may_end_early() || is_stopping(&drain) || is_stopping(&owner.drain) => {
+                return;
+            }
             None => "ended by itself".to_owned(),
         };
         owner.fail(&name, &error);

@@ -11,15 +11,17 @@ use tokio::sync::Notify;
 use self::serverless::{Predecessor, Sockets};
 use super::inner::{Inner, Step};
 use crate::budget::plan::Plan;
+use crate::budget::settings::DELAY_VARIABLE;
 use crate::budget::{LONGEST, platform};
 use crate::drain::{LinkKind, Status};
 #[cfg(all(unix, feature = "hyper"))]
 use crate::inherit::{Sockets, takeover::Predecessor};
 use crate::os::environment::{Environment, Process};
-use crate::os::signals::{Disposition, Kind};
+use crate::os::signals::{Disposition, Kind, Signal};
 use crate::os::systemd;
 use crate::os::watchdog::Watchdog;
-use crate::report::{Cause, verdict};
+use crate::report::Cause;
+use crate::report::verdict::{self, Scope};
 
 /// Windows allows this long after a console closes or the system shuts down.
 #[cfg(windows)]
@@ -38,6 +40,8 @@ pub(super) struct Host {
     stray_signal: Notify,
     /// Each stop signal goes here, even if the stop has another cause.
     pub(super) stop_signal: Notify,
+    /// This is set once a person has pressed Ctrl-C.
+    pub(super) ctrl_c: OnceLock<()>,
 }
 
 impl Inner {
@@ -59,14 +63,21 @@ impl Inner {
     pub(super) fn advice_on_delay(&self) -> String {
         let was_probed =
             self.stages.drains().any(|drain| drain.state().status().has(Status::PROBED));
-        let is_systemds = self.host.owned.get().is_some() && platform::is_systemd_service(&Process);
-        // A load balancer may hear of a stop from a script, so this is no reason to skip the delay.
-        if is_systemds && !was_probed {
-            return "no load balancer has asked for readiness; if there is none, let systemd hold \
-                    the socket, and a restart neither waits nor refuses clients"
-                .to_owned();
+        let longer = verdict::longer_delay(&self.plan, self.scope());
+        if was_probed {
+            return format!("shorten the interval between the load balancer's checks, or {longer}");
         }
-        verdict::longer_delay(&self.plan, self.scope())
+        if self.plan.is_orchestrated() || self.scope() == Scope::Embedded {
+            return longer;
+        }
+        // A load balancer may hear of a stop from a script, so this is no reason to skip the delay.
+        let remedy = if platform::is_systemd_service(&Process) {
+            "let systemd hold the socket, and a restart neither waits nor refuses clients"
+                .to_owned()
+        } else {
+            format!("set {DELAY_VARIABLE}=0; if there is one, have it check /readyz, or {longer}")
+        };
+        format!("no load balancer has asked for readiness; if there is none, {remedy}")
     }
 
     pub(super) fn notify_systemd(&self, message: &str) {
@@ -128,42 +139,58 @@ impl Inner {
     }
 }
 
-/// Whether an interrupt comes from a person, who has no load balancer to wait for.
-pub(super) fn is_interactive(plan: &Plan) -> bool {
-    Process.is_terminal() && !plan.platform.is_some_and(|platform| platform.sends_sigint)
+/// Whether a debug build is being stopped at its developer's terminal, by hand or by a file watcher.
+/// A terminal alone is no sign of that, since a pod, tmux and `docker run -t` have one too.
+fn is_developers(plan: &Plan, signal: Signal) -> bool {
+    // Whoever has set a delay and sends SIGTERM is trying a deploy.
+    let is_trial = signal.kind == Kind::Stop && plan.delay_origin.is_some();
+    cfg!(debug_assertions) && Process.is_terminal() && !plan.is_orchestrated() && !is_trial
 }
 
 /// Returns a signal handler that acts on `inner`, and does not keep it alive.
-pub(super) fn on_signal(
-    inner: &Arc<Inner>,
-) -> impl FnMut(&'static str, Kind) -> Disposition + Send + use<> {
+pub(super) fn on_signal(inner: &Arc<Inner>) -> impl FnMut(Signal) -> Disposition + Send + use<> {
     let progress = inner.progress.clone();
     let inner = Arc::downgrade(inner);
-    move |name, kind| {
+    move |signal| {
         let Some(inner) = inner.upgrade() else {
             // A `Shutdown` that was dropped unused must not leave a process that cannot be stopped.
-            let is_unused = progress.stop.get().is_none() && kind != Kind::Restart;
+            let is_unused = progress.stop.get().is_none() && signal.kind != Kind::Restart;
             return if is_unused { Disposition::Default } else { Disposition::Handled };
         };
-        let (host, cause) = (&inner.host, Cause::Signal(name));
-        match kind {
+        let (host, plan, cause) = (&inner.host, &inner.plan, Cause::Signal(signal.name));
+        let is_developers = is_developers(plan, signal);
+        // Nothing has started that a stop could save, and `run` may be a long way off.
+        let is_unused = *progress.step.borrow() == Step::NotCalled && inner.drain.in_flight() == 0;
+        if signal.is_typed {
+            host.ctrl_c.get_or_init(|| ());
+        }
+        match signal.kind {
             Kind::Restart => {
                 host.restart_signal.get().map_or(&host.stray_signal, Arc::as_ref).notify_one();
                 return Disposition::Handled;
             }
-            Kind::Interrupt if is_interactive(&inner.plan) => _ = inner.begin_without_delay(cause),
-            Kind::Interrupt | Kind::Stop => _ = inner.begin(cause),
+            _ if cfg!(unix) && is_unused && (signal.is_typed || is_developers) => {
+                return Disposition::Default;
+            }
             Kind::RepeatedInterrupt => inner.hurry(),
             #[cfg(windows)]
-            Kind::ConsoleClosing => _ = inner.begin_with(cause, &inner.plan.within(CONSOLE_GRACE)),
+            Kind::ConsoleClosing => _ = inner.begin_with(cause, &plan.within(CONSOLE_GRACE)),
+            _ if is_developers => _ = inner.begin_with(cause, &plan.for_developer()),
+            _ if signal.is_typed => _ = inner.begin_with(cause, &plan.without_delay()),
+            Kind::Interrupt | Kind::Stop => _ = inner.begin(cause),
         }
         host.stop_signal.notify_one();
         Disposition::Handled
     }
 }
 
+pub(super) fn start_watchdog(inner: &Arc<Inner>) -> std::io::Result<Watchdog> {
+    let progress = inner.progress.clone();
+    Watchdog::start(move || *progress.step.borrow() == Step::Returned, explain_overrun(inner))
+}
+
 /// Returns a function that says why the process is still there at the end of its grace.
-pub(super) fn explain_overrun(inner: &Arc<Inner>) -> impl FnOnce() -> String + Send + use<> {
+fn explain_overrun(inner: &Arc<Inner>) -> impl FnOnce() -> String + Send + use<> {
     let (progress, inner) = (inner.progress.clone(), Arc::downgrade(inner));
     move || {
         let step = *progress.step.borrow();

@@ -19,7 +19,7 @@ use crate::sync::Mutex;
 /// | [`server`](Self::server) | delays for it, and waits for it beside the hooks | the stop begins, unclean |
 /// | [`worker`](Self::worker) | waits for it before the hooks | the stop begins, unclean |
 /// | [`task`](Self::task) | waits for it before the hooks | the same, but only if it failed |
-/// | [`background`](Self::background) | drops it before the hooks | the same, but only if it failed |
+/// | [`background`](Self::background) | waits for it if it can end, and else drops it, before the hooks | the same, but only if it failed |
 /// | [`actor`](Self::actor) | waits for it after the servers, and before the hooks | the same, but only if it failed |
 /// | [`admin`](Self::admin) | drops it last of all | the stop begins, unclean |
 impl Shutdown {
@@ -29,6 +29,17 @@ impl Shutdown {
         S: IntoFuture<Output: Outcome, IntoFuture: Send + 'static>,
     {
         self.add(name, Role::Server, Task::new(server.into_future()))
+    }
+
+    /// Runs a server that ends when `drain` stops.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn server_of(
+        &self,
+        drain: &Drain,
+        name: &str,
+        server: impl Future<Output = ()> + Send + 'static,
+    ) {
+        self.add(name, Role::Server, Task::new(server).stage(drain));
     }
 
     /// Runs a queue worker or a repeated step. There is no delay for it, and after the cut it gets
@@ -46,16 +57,35 @@ impl Shutdown {
         self.add(name, Role::Task, task.into())
     }
 
-    /// Runs a task that work depends on, such as a cache refresh. It runs through the whole drain,
-    /// and is dropped before the hooks.
+    /// Runs a task that work depends on or hands on to, such as a cache refresh or a writer. It
+    /// runs through the whole drain, and its type says what happens then.
+    ///
+    /// - A loop of type `!` or `Infallible`, alone or in a `Result`, is dropped with no wait. An
+    ///   `async fn` has that type only if it is declared so.
+    /// - Any other task is awaited once the servers have dropped their senders: for half of the
+    ///   time that is left, and at most 25 s. If it has to be dropped, it counts as
+    ///   [untracked](crate::Report::untracked).
+    ///
+    /// ```
+    /// # let shutdown = tower_drain::Shutdown::new(tower_drain::Budget::new())?;
+    /// async fn refresh_cache() -> ! {
+    ///     loop {
+    ///         tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+    ///     }
+    /// }
+    /// shutdown.background("cache refresh", refresh_cache());
+    /// # Ok::<(), tower_drain::BoxError>(())
+    /// ```
     pub fn background(&self, name: impl Display, task: impl Into<Task>) -> &Self {
-        self.add(name, Role::Background, task.into())
+        let task = task.into();
+        self.add(name, if task.can_end { Role::Background } else { Role::Loop }, task)
     }
 
     /// Runs a task that ends when its last sender is dropped, such as a database writer.
     ///
-    /// It runs through the whole drain. The stop then drops the servers, workers and background
-    /// tasks, and with them their senders, and waits for the actor before it runs the hooks.
+    /// It runs through the whole drain. The stop then ends the servers, workers and background
+    /// tasks, and with them their senders. It waits for the actor until the cut, before it runs the
+    /// hooks, and is unclean if the actor has not ended.
     ///
     /// Keep no sender in `main`, in a hook or in an admin server. The actor would never end, and the
     /// stop would wait until the deadline and be unclean.
@@ -92,7 +122,7 @@ impl Shutdown {
     #[cfg(feature = "tokio-util")]
     pub fn tracker(&self, name: impl Display, tracker: &tokio_util::task::TaskTracker) -> &Self {
         let hold = self.inner.trackers.add(label(&name), tracker.clone(), self.drain());
-        self.background(name, hold)
+        self.add(name, Role::Loop, Task::new(hold))
     }
 
     /// Adds a readiness check, such as a database ping. Every stage is not ready from this call
@@ -115,7 +145,7 @@ impl Shutdown {
     /// ```
     pub fn check(&self, name: impl Display, check: impl Into<Check>) -> &Self {
         let check = check.into().run(label(&name), self.inner.stages.clone(), self.drain());
-        self.background(name, check)
+        self.add(name, Role::Loop, Task::new(check))
     }
 
     /// Runs a server for probes and metrics until the very end, through the hooks. Give it a plain
@@ -141,8 +171,8 @@ impl Shutdown {
     /// Adds a clean-up hook at the end of the list.
     ///
     /// Hooks run one at a time, from the top of the list, after the work has ended or been cut.
-    /// Each may use an equal share of the time left. One that fails, panics or runs out of time is
-    /// reported, and the next runs. Adding one after the last has run is a failure.
+    /// Each may use the time left, less 2 s or more for each later hook. One that fails, panics or
+    /// runs out of time is reported, and the next runs. Adding one after the last has run is a failure.
     ///
     /// ```
     /// # use tower_drain::{BoxError, Budget, Shutdown};

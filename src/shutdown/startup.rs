@@ -2,9 +2,12 @@
 
 use std::future::pending;
 
+use tokio::time::{Instant, sleep};
+
 use super::inner::{Inner, Startup, Step};
 use super::parts::{Outcome, catch_outcome};
 use super::untracked::Untracked;
+use crate::budget::traffic::SAMPLE_PERIOD;
 use crate::drain::{Phase, Unready, Until};
 use crate::report::{Cause, verdict};
 
@@ -33,7 +36,7 @@ async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> 
             *inner.startup_hold.lock() = Some(hold);
         }
         // This comes before the parts start, because what they spawn may be work.
-        None => end_start_up(inner),
+        None => count_residents(inner),
     }
     inner.parts.start(tokio::runtime::Handle::current());
 
@@ -42,14 +45,16 @@ async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> 
             Some(startup) => start_up(inner, startup).await,
             None => Startup::Completed,
         };
+        count_residents(inner);
         if startup == Startup::Completed {
-            end_start_up(inner);
+            *inner.startup_hold.lock() = None;
         }
         inner.progress.step.send_replace(Step::Running);
         tokio::select! {
             biased;
             () = inner.drain.reached(Phase::LameDuck) => startup,
             never = follow_untracked(inner) => never,
+            never = sample_traffic(inner) => never,
         }
     };
     tokio::select! {
@@ -81,14 +86,20 @@ async fn start_up(inner: &Inner, startup: impl Future<Output: Outcome>) -> Start
     Startup::Incomplete
 }
 
-/// Counts the runtime's tasks, the first time that it is called, and lets traffic in.
-fn end_start_up(inner: &Inner) {
-    let patience = inner.plan.patience();
+/// Notes the tasks and threads that start-up has left, the first time that it is called.
+fn count_residents(inner: &Inner) {
     // A child shares the runtime with a parent that may serve on, so a count would tell it nothing.
-    if inner.parent.is_none() && !patience.is_zero() {
-        inner.untracked.get_or_init(|| Untracked::new(inner.stages.clone(), patience));
+    if inner.parent.is_none() && !inner.plan.patience.short.is_zero() {
+        inner.untracked.get_or_init(|| Untracked::new(inner.stages.clone(), inner.scope()));
     }
-    *inner.startup_hold.lock() = None;
+}
+
+async fn sample_traffic<T>(inner: &Inner) -> T {
+    loop {
+        inner.drain.next_arrival().await;
+        inner.traffic.lock().add(Instant::now());
+        sleep(SAMPLE_PERIOD).await;
+    }
 }
 
 async fn follow_untracked<T>(inner: &Inner) -> T {

@@ -1,53 +1,88 @@
-//! A net for work that was given to a plain `tokio::spawn`.
+//! Counts the tasks that were given to a plain `tokio::spawn`.
 //!
-//! tokio tells only how many tasks a runtime has. Those beyond the number at the end of start-up,
-//! this crate's own aside, may be work. They may also be the idle connections of a pool, so the
-//! wait for them lasts only while something happens.
+//! tokio tells only how many tasks a runtime has. Those beyond the number at the end of start-up
+//! are *newer*, and likely to be work. The others are likely to be pools, clients and loops, but a
+//! writer with a backlog looks the same.
 
 use std::future::pending;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::time::{Interval, MissedTickBehavior, interval, sleep};
+use tokio::time::sleep;
 
 use super::stages::Stages;
 use crate::budget::MIN_POLL;
-use crate::drain::{Event, LinkKind};
+use crate::drain::LinkKind;
+use crate::os::threads::Threads;
+use crate::report::verdict::Scope;
 
 /// The baseline is checked this often while serving.
 const BASELINE_PERIOD: Duration = Duration::from_secs(1);
-/// A stop looks for signs of progress this often.
-const TICK: Duration = Duration::from_millis(100);
+/// A stop looks for newer tasks this often while work runs.
+const LOOK_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct Untracked {
     runtime: Handle,
     stages: Stages,
     /// How many tasks of other code are there for good.
     baseline: AtomicUsize,
-    patience: Duration,
+    /// The stop has seen a newer task. A count that falls does not say which task ended, so from
+    /// then on any that is left may be that one.
+    has_seen_newer: AtomicBool,
+    /// This is `None` in a host's runtime, where the threads and the older tasks are the host's.
+    pub(super) threads: Option<Threads>,
 }
 
 impl Untracked {
     /// Takes the tasks that the current runtime has now for the baseline.
-    pub(super) fn new(stages: Stages, patience: Duration) -> Self {
-        let mut untracked =
-            Self { runtime: Handle::current(), stages, baseline: AtomicUsize::new(0), patience };
-        untracked.baseline = AtomicUsize::new(untracked.foreign());
+    pub(super) fn new(stages: Stages, scope: Scope) -> Self {
+        let runtime = Handle::current();
+        let untracked = Self {
+            threads: (scope == Scope::Process).then(|| Threads::new(runtime.clone())),
+            runtime,
+            stages,
+            baseline: AtomicUsize::new(0),
+            has_seen_newer: AtomicBool::new(false),
+        };
+        untracked.baseline.store(untracked.foreign(), Relaxed);
         untracked
     }
 
+    /// The tasks that would be lost if the process ended now.
     pub(super) fn count(&self) -> usize {
+        if self.threads.is_some() { self.foreign() } else { self.newer() }
+    }
+
+    pub(super) fn newer(&self) -> usize {
         self.foreign().saturating_sub(self.baseline.load(Relaxed))
+    }
+
+    pub(super) fn has_seen_newer(&self) -> bool {
+        self.has_seen_newer.load(Relaxed)
+    }
+
+    pub(super) fn look(&self) {
+        self.has_seen_newer.fetch_or(self.newer() > 0, Relaxed);
+    }
+
+    pub(super) async fn keep_looking<T>(&self) -> T {
+        loop {
+            self.look();
+            sleep(LOOK_PERIOD).await;
+        }
     }
 
     /// Lowers the baseline as tasks from start-up end, since each would otherwise hide one of work.
     /// It never raises it: pooled connections and older jobs would then hide work too.
     pub(super) async fn keep_lowering_baseline<T>(&self) -> T {
         let mut before = self.baseline.load(Relaxed);
+        // Most that end do so at once, before any work has come to take their place in the count.
+        let mut pause = MIN_POLL;
         while self.baseline.load(Relaxed) > 0 {
-            sleep(BASELINE_PERIOD).await;
+            sleep(pause).await;
+            pause = BASELINE_PERIOD.min(pause * 2);
             // One look can be too low, if it falls between a connection's accept and its spawn.
             let now = self.foreign();
             self.baseline.fetch_min(now.max(before), Relaxed);
@@ -63,14 +98,6 @@ impl Untracked {
         }
     }
 
-    pub(super) fn watch(&self) -> Watch<'_> {
-        let mut ticks = interval(TICK);
-        // Time in which the process did not run proves nothing, so missed ticks are not made up.
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        ticks.reset();
-        Watch { untracked: self, ticks, events: 0, fewest: self.count(), quiet: Duration::ZERO }
-    }
-
     fn foreign(&self) -> usize {
         // One of our tasks may start or end between the two counts, and must not hide another.
         let before = self.own();
@@ -81,64 +108,5 @@ impl Untracked {
     /// Exempt requests are left out: over HTTP/1 they have no task, and each would hide one.
     fn own(&self) -> usize {
         self.stages.linked(LinkKind::Task) + self.stages.linked(LinkKind::Connection)
-    }
-}
-
-/// Measures, from the signal on, for how long no request has come and no task has ended.
-pub(super) struct Watch<'a> {
-    untracked: &'a Untracked,
-    ticks: Interval,
-    events: usize,
-    /// The lowest count since the last request. Tasks that come and go for ever set no new low.
-    fewest: usize,
-    quiet: Duration,
-}
-
-impl Watch<'_> {
-    pub(super) async fn keep_watching<T>(&mut self) -> T {
-        loop {
-            self.tick().await;
-        }
-    }
-
-    /// Resolves when no untracked task is left, or the quiet has lasted too long.
-    pub(super) async fn settled(&mut self) {
-        let untracked = self.untracked;
-        let given_up = async {
-            self.look();
-            while self.quiet < untracked.patience {
-                self.tick().await;
-            }
-        };
-        tokio::select! {
-            biased;
-            () = untracked.ended() => {}
-            () = given_up => {}
-        }
-    }
-
-    async fn tick(&mut self) {
-        self.ticks.tick().await;
-        self.quiet += TICK;
-        self.look();
-    }
-
-    fn look(&mut self) {
-        let stages = &self.untracked.stages;
-        let kinds = [
-            Event::Arrived,
-            Event::Finished,
-            Event::Dismissed,
-            Event::HandedBack,
-            Event::Failed,
-            Event::Uploaded,
-        ];
-        let events = kinds.into_iter().map(|event| stages.count(event)).sum();
-        let count = self.untracked.count();
-        if events != self.events || count < self.fewest {
-            self.events = events;
-            self.fewest = count;
-            self.quiet = Duration::ZERO;
-        }
     }
 }

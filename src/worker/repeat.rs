@@ -1,4 +1,5 @@
 use std::borrow::Cow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use super::source::{caught, panic_error};
 use super::throttle::Backoff;
 use crate::drain::{Until, WorkKind, describe_error};
 use crate::sync::Mutex;
-use crate::{BoxError, Drain, Guard, Phase, Tracked};
+use crate::{BoxError, Drain, Guard, Phase};
 
 /// When a repeated step should next run. A step may return `()` for [`Later`](Self::Later).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,7 @@ impl From<()> for Again {
 /// and runs to its end: only the deadline cuts one.
 ///
 /// A step that fails or panics is logged, and tried again with back-off, but no sooner than
-/// `period`.
+/// `period`. During a stop there is no other try, so it makes the exit unclean.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -57,8 +58,12 @@ where
     let mut schedule = Schedule::new(drain, name.into(), period);
     async move {
         while let Some(guard) = schedule.next_step().await {
-            let Ok(result) = Tracked::new(caught(&mut step), guard).await else { return };
-            schedule.record(result.map(Into::into));
+            let result = tokio::select! {
+                biased;
+                () = schedule.drain.until(Until::CUT) => return,
+                result = caught(&mut step) => result,
+            };
+            schedule.record(guard, result.map(Into::into));
         }
     }
 }
@@ -83,14 +88,14 @@ where
         while let Some(guard) = schedule.next_step().await {
             let step = step.clone();
             let running = tokio::task::spawn_blocking(move || {
-                let _guard = guard;
-                (step.lock())().map(Into::into).map_err(Into::into)
+                let result = catch_unwind(AssertUnwindSafe(|| {
+                    (step.lock())().map(Into::into).map_err(Into::into)
+                }));
+                (guard, result.unwrap_or_else(|payload| Err(panic_error(&*payload))))
             });
-            match running.await.map_err(tokio::task::JoinError::try_into_panic) {
-                Ok(result) => schedule.record(result),
-                Err(Ok(payload)) => schedule.record(Err(panic_error(&*payload))),
-                Err(Err(_runtime_is_gone)) => return,
-            }
+            // This fails only if the runtime is gone.
+            let Ok((guard, result)) = running.await else { return };
+            schedule.record(guard, result);
         }
     }
 }
@@ -144,7 +149,7 @@ impl Schedule {
         Some(guard?.named((WorkKind::Job, self.name.clone())))
     }
 
-    fn record(&mut self, result: Result<Again, BoxError>) {
+    fn record(&mut self, mut guard: Guard, result: Result<Again, BoxError>) {
         let rest = self.period.saturating_sub(self.began.elapsed());
         self.pause = match result {
             Ok(again) => {
@@ -152,7 +157,9 @@ impl Schedule {
                 if again == Again::Now { Duration::ZERO } else { rest }
             }
             Err(error) => {
-                log!(warn, job = &*self.name, error = describe_error(&*error), "a step failed");
+                let error = describe_error(&*error);
+                log!(warn, job = &*self.name, error, "a step failed");
+                guard.mark_failed(&error);
                 rest.max(self.backoff.after_failure())
             }
         };

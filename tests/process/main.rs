@@ -6,3 +6,5 @@ mod common;
 mod examples;
 mod hardship;
 mod signals;
+#[cfg(target_os = "linux")]
+mod terminal;

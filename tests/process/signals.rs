@@ -1,6 +1,7 @@
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::process::{Signal, getpid, kill_process};
+use tokio::io::AsyncReadExt;
 use tokio::signal::unix::SignalKind;
 use tower_drain::shutdown::Cause;
 use tower_drain::{Budget, Shutdown};
@@ -23,8 +24,10 @@ pub async fn running_request(server: &Process, ms: u32) -> tokio::net::TcpStream
 }
 
 #[tokio::test]
-async fn either_signal_lets_work_finish_before_resources_close() {
-    for (signal, name) in [(Signal::TERM, "SIGTERM"), (Signal::INT, "SIGINT")] {
+async fn each_stop_signal_lets_work_finish_before_resources_close() {
+    for (signal, name) in
+        [(Signal::TERM, "SIGTERM"), (Signal::INT, "SIGINT"), (Signal::QUIT, "SIGQUIT")]
+    {
         let mut server = server(&[]);
         assert_eq!(client::get(server.address().await, "/spawn?ms=700").await.unwrap().0, 202);
         let mut slow = client::open(server.address().await, "/slow?ms=500").await;
@@ -145,19 +148,14 @@ async fn with_logging_off_an_unclean_stop_still_says_why_on_stderr() {
 }
 
 #[tokio::test]
-async fn ctrl_c_at_a_terminal_skips_the_delay() {
-    use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
-    let controller = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
-    grantpt(&controller).and_then(|()| unlockpt(&controller)).unwrap();
-    let terminal =
-        std::fs::File::open(ptsname(&controller, Vec::new()).unwrap().to_str().unwrap()).unwrap();
-    let settings = [("DRAIN_GRACE", "1h"), ("DRAIN_DELAY", "30m")];
-    let mut server =
-        Process::spawn(command(example("axum_service")).envs(settings).stdin(terminal));
-    server.address().await;
-    server.signal(Signal::INT);
+async fn a_start_up_that_is_tried_again_leaves_neither_its_signals_nor_its_watchdog_behind() {
+    let mut server = server(&[("DRILL_RETRIES", "1")]);
+    let mut request = running_request(&server, 1500).await;
+    let mut rest = Vec::new();
+    server.signal(Signal::TERM);
+    request.read_to_end(&mut rest).await.unwrap();
+    assert!(rest.ends_with(b"0\r\n\r\n"), "{rest:?}");
     server.expect_exit(0).await;
-    server.printed("press Ctrl-C again to hurry").await;
 }
 
 #[tokio::test]

@@ -68,7 +68,7 @@ impl Stop {
     }
 
     fn verdict(&self) -> &str {
-        self.log.lines().rfind(|line| line.contains("cleanly in ")).unwrap_or_default()
+        self.log.lines().rfind(|line| line.contains(": stopped ")).unwrap_or_default()
     }
 
     /// The number that the verdict puts before these words.
@@ -171,7 +171,7 @@ fn plain_tasks(stop: &Stop) -> Vec<String> {
         })
         .filter(|exchange| !stop.is_before_the_hook("followed up", exchange))
         .collect();
-    if stop.is_ample() || !stop.log.contains("the hooks wait no longer for untracked tasks") {
+    if stop.is_ample() || !stop.log.contains("the hooks wait no longer for") {
         return blame("the database closed under its plain task", late);
     }
     let lost: Vec<_> =

@@ -167,10 +167,16 @@ fn what_a_handler_sends_at_the_notice_arrives_and_what_it_sends_after_the_close_
     });
 }
 
+/// Its handler never ends. That is a plain task, which the stop would wait for.
+async fn start_stuck(setup: Setup) -> Rig {
+    let budget = brisk().untracked(ms(0));
+    start_with(setup, budget, async |_socket, _| std::future::pending().await).await
+}
+
 #[test]
 fn a_marked_websocket_is_closed_at_once_even_if_its_handler_never_looks() {
     everywhere(async |setup| {
-        let rig = start_with(setup, brisk(), async |_socket, _| std::future::pending().await).await;
+        let rig = start_stuck(setup).await;
         let (mut talking, ignored) = (open(&rig, "/marked/ws").await, open(&rig, "/marked").await);
         talking.write_all(HI).await.unwrap();
         assert_eq!(frame(&mut talking).await.1, b"hi");
@@ -250,7 +256,7 @@ fn a_reply_that_is_still_in_the_kernel_is_owed_whoever_closes() {
 #[test]
 fn a_client_that_floods_and_ignores_the_close_does_not_hold_the_stop() {
     on_both_runtimes(async |setup| {
-        let rig = start_with(setup, brisk(), async |_socket, _| std::future::pending().await).await;
+        let rig = start_stuck(setup).await;
         let (mut client, flood) = (open(&rig, "/marked").await, HI.repeat(8000));
         tokio::spawn(async move { while client.write_all(&flood).await.is_ok() {} });
         rig.expect_clean().await;

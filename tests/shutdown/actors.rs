@@ -2,7 +2,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tower_drain::{Budget, Phase, Shutdown};
 
-use crate::support::{Events, forever, seconds, shutdown, stop};
+use crate::support::{Events, endless, forever, seconds, shutdown, stop};
 
 /// Adds an actor that takes 0.5 s for each row, and a hook.
 fn writer(shutdown: &Shutdown, events: &Events) -> mpsc::UnboundedSender<&'static str> {
@@ -20,10 +20,13 @@ async fn an_actor_outlives_its_senders_and_ends_before_the_hooks() {
     let (shutdown, events) = (Shutdown::new(Budget::new()).unwrap(), Events::new());
     let (sender, drained) = (writer(&shutdown, &events), shutdown.drain().drained());
     let kept = sender.clone();
-    shutdown.background("refresh", async move {
-        kept.send("first").unwrap();
-        forever().await;
-    });
+    shutdown.background(
+        "refresh",
+        endless(async move {
+            kept.send("first").unwrap();
+            forever().await;
+        }),
+    );
     shutdown.server("http", async move {
         drained.await;
         sleep(seconds(2.0)).await;

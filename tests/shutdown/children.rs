@@ -63,3 +63,20 @@ async fn a_child_that_nobody_runs_holds_nothing_up() {
     let _child = child_of(&parent);
     assert_eq!(stop(&parent).await.elapsed(), seconds(0.0));
 }
+
+#[tokio::test]
+async fn a_server_that_stops_with_a_child_leaves_the_process_serving() {
+    let shutdown = Shutdown::new(Budget::new().delay(seconds(0.0))).unwrap();
+    let tenants = [shutdown.drain().child(), shutdown.drain().child()];
+    let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (state, mut ended) = tokio::sync::mpsc::channel::<()>(1);
+    let app = axum::Router::new().layer(axum::Extension(state));
+    shutdown.serve("a", "127.0.0.1:0", app.clone()).stage(&tenants[0]).await.unwrap();
+    shutdown.serve("b", socket, app).stage(&tenants[1]).await.unwrap();
+    let running = tokio::spawn(shutdown.run());
+    tenants.iter().for_each(tower_drain::Drain::start);
+    assert_eq!(ended.recv().await, None);
+    assert_eq!(shutdown.cause(), None);
+    shutdown.stop("test");
+    assert!(running.await.unwrap().is_clean());
+}

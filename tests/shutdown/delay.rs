@@ -1,10 +1,12 @@
 use futures_util::future::join_all;
 use tokio::time::{advance, sleep};
+use tower::{Layer, ServiceExt};
+use tower_drain::http::DrainLayer;
 use tower_drain::shutdown::Hook;
 use tower_drain::{Budget, Drain, Phase, Report, Shutdown};
 
 use crate::common::Log;
-use crate::support::{finish, seconds, serving, stop};
+use crate::support::{finish, on_platform, seconds, serving, stop};
 
 /// Admits four requests a second, from now until `time` has passed.
 fn send_for(drain: Drain, time: f64) {
@@ -81,7 +83,7 @@ async fn endless_traffic_leaves_time_for_work_beside_a_large_reserve() {
         assert_eq!(drain.time_left(), Some(seconds(5.0)));
     });
     let report = finish(&shutdown).await;
-    assert!(report.is_clean(), "{report}");
+    assert!(report.failures().is_empty() && report.finished() > 0, "{report}");
 }
 
 #[test]
@@ -114,7 +116,18 @@ fn a_range_is_read_as_people_type_it() {
 
 /// Stops under requests at these moments, and returns how many were admitted before the ports closed.
 async fn stop_under(moments: &[f64]) -> (usize, Report) {
-    let shutdown = serving(Budget::new());
+    stop_after(Budget::new(), &[], moments).await
+}
+
+/// The same, after requests that each came before one of these `gaps`.
+async fn stop_after(budget: Budget, gaps: &[f64], moments: &[f64]) -> (usize, Report) {
+    let shutdown = serving(budget);
+    tokio::spawn(shutdown.run());
+    sleep(seconds(0.001)).await;
+    for &gap in gaps {
+        drop(shutdown.drain().admit());
+        sleep(seconds(gap)).await;
+    }
     let send = |&moment| {
         let drain = shutdown.drain();
         tokio::spawn(async move {
@@ -141,8 +154,95 @@ async fn the_quiet_that_ends_the_delay_grows_with_the_gaps_in_the_traffic() {
 async fn the_verdict_says_if_the_delay_ended_within_an_ordinary_gap() {
     let (_, report) = stop_under(&[4.0, 8.0, 12.0]).await;
     assert!(report.is_clean() && report.still_arriving(), "{report}");
-    assert!(report.to_string().contains("still arriving"), "{report}");
+    let verdict = report.to_string();
+    assert!(verdict.starts_with("stopped in") && verdict.contains("still arriving"), "{verdict}");
     for moments in [&[1.0, 2.0, 3.0][..], &[4.5]] {
         assert!(!stop_under(moments).await.1.still_arriving(), "{moments:?}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn traffic_that_outlasts_the_delay_makes_the_exit_unclean_and_a_poller_does_not() {
+    for (gap, exit_code) in [(0.25, 1), (0.6, 1), (1.0, 0), (5.0, 0)] {
+        for offset in [0.0, 0.33, 0.66, 0.99] {
+            let moments: Vec<f64> = (0..99).map(|nth| offset + f64::from(nth) * gap).collect();
+            assert_eq!(stop_under(&moments).await.1.exit_code(), exit_code, "{gap} from {offset}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn sparse_traffic_before_the_signal_is_not_taken_for_silence_after_it() {
+    for moments in [&[7.0, 14.0][..], &[0.1, 7.0]] {
+        let (admitted, report) = stop_after(Budget::new(), &[7.0, 7.0, 0.1], moments).await;
+        assert_eq!(admitted, 2, "{report}");
+    }
+    let (_, report) = stop_after(Budget::new(), &[9.0, 9.0, 0.1], &[9.0]).await;
+    assert!(report.still_arriving() && report.is_clean(), "{report}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn earlier_traffic_costs_no_time_if_it_was_dense_or_has_ended_or_no_delay_is_needed() {
+    for (budget, gaps, delay) in [
+        ("", &[0.1; 99][..], 5.0),
+        ("", &[0.1], 5.0),
+        ("", &[3.0, 3.0, 60.0], 5.0),
+        ("delay=0..15", &[7.0, 7.0, 0.1], 0.5),
+        ("delay=1..15", &[7.0, 7.0, 0.1], 3.0),
+    ] {
+        let (_, report) = stop_after(budget.parse().unwrap(), gaps, &[]).await;
+        assert_eq!(report.time_in(Phase::LameDuck), seconds(delay), "{budget} after {gaps:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scraper_is_served_and_is_no_traffic() {
+    for (path, header, delay) in [
+        ("/metrics", "accept", 5.0),
+        ("/stats", "x-prometheus-scrape-timeout-seconds", 5.0),
+        ("/shops/4/metrics", "accept", 15.0),
+    ] {
+        let shutdown = serving(Budget::new());
+        let app = DrainLayer::new(&shutdown.drain()).layer(axum::Router::new().fallback("up"));
+        let scraper = tokio::spawn(async move {
+            for _ in 0..80 {
+                sleep(seconds(0.25)).await;
+                let request = http::Request::get(path).header(header, "10").body(String::new());
+                app.clone().oneshot(request.unwrap()).await.unwrap();
+            }
+        });
+        let report = stop(&shutdown).await;
+        scraper.abort();
+        assert_eq!(report.time_in(Phase::LameDuck), seconds(delay), "{path}");
+        assert!(report.finished() > 15, "{report}");
+    }
+}
+
+fn expect_advice(platform: (&str, &str), is_probed: bool, advised: &str, withheld: &str) {
+    on_platform(platform, async |shutdown| {
+        let log = Log::capture();
+        shutdown.server("http", shutdown.drain().reached(Phase::Closing));
+        send_for(shutdown.drain(), 20.0);
+        if is_probed {
+            shutdown.drain().readiness().unwrap();
+        }
+        assert_eq!(stop(&shutdown).await.exit_code(), 1);
+        let warning = &log.lines("still arriving")[0];
+        assert!(warning.contains(advised) && !warning.contains(withheld), "{warning}");
+    });
+}
+
+#[test]
+fn a_balancer_that_checks_is_advised_to_check_more_often() {
+    expect_advice(("DRAIN_GRACE", "12"), true, "shorten the interval", "DRAIN_DELAY=0");
+}
+
+#[test]
+fn no_delay_is_advised_on_a_host_that_shows_no_sign_of_a_balancer() {
+    expect_advice(("DRAIN_GRACE", "12"), false, "DRAIN_DELAY=0", "interval");
+}
+
+#[test]
+fn a_platform_that_has_a_balancer_is_never_advised_to_drop_the_delay() {
+    expect_advice(("RENDER", "true"), false, "maxShutdownDelaySeconds", "DRAIN_DELAY=0");
 }

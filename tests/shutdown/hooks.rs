@@ -52,23 +52,38 @@ async fn a_hook_that_fails_panics_or_hangs_is_reported_and_the_next_runs() {
         [&hangs.1, &hangs_blocking.1, &runs.1],
         [&HookOutcome::TimedOut, &HookOutcome::TimedOut, &HookOutcome::Succeeded]
     );
-    // It is the first of the five hooks that are left, and they have under 29 s.
-    assert!((seconds(5.0)..seconds(5.8)).contains(&report.hooks()[2].elapsed()), "{report}");
+    // It has under 29 s, less 2 s for each of the four hooks after it.
+    assert!((seconds(20.9)..seconds(21.0)).contains(&report.hooks()[2].elapsed()), "{report}");
     assert_eq!((report.exit_code(), events.all().await.len()), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reserve_comes_out_of_the_work_and_is_also_the_limit() {
+async fn a_reserve_comes_out_of_the_work_and_is_a_floor_and_no_ceiling() {
     let (shutdown, events) = (shutdown(), Events::new());
     shutdown.drain().spawn("stuck", events.until_dropped("cut")).unwrap();
     shutdown.close("greedy", events.until_dropped("greedy"));
     shutdown.close("reserved", Hook::new(events.hook("reserved", 5.9)).reserve(seconds(6.0)));
-    shutdown.close("limited", Hook::new(events.until_dropped("limited")).reserve(seconds(2.0)));
+    shutdown.close("slower", Hook::new(events.hook("flushed", 2.05)).reserve(seconds(2.0)));
     let report = stop(&shutdown).await;
-    let [greedy, reserved, limited] = report.hooks() else { panic!("{report}") };
+    let [greedy, reserved, slower] = report.hooks() else { panic!("{report}") };
     assert_eq!(events.all().await[0], "cut at 17");
     assert!(greedy.elapsed() <= seconds(4.0) && report.elapsed() < seconds(29.0), "{report}");
-    assert_eq!((reserved.outcome(), limited.elapsed()), (&HookOutcome::Succeeded, seconds(2.0)));
+    assert_eq!([reserved.outcome(), slower.outcome()], [&HookOutcome::Succeeded; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_may_use_what_the_later_ones_are_unlikely_to_need() {
+    for (times, timed_out) in
+        [(&[17.0, 1.0, 1.0, 1.0][..], 0), (&[99.0, 3.9], 1), (&[99.0, 1.9, 1.9], 1)]
+    {
+        let shutdown = serving(Budget::new());
+        for &time in times {
+            shutdown.close(time, Events::new().hook("ran", time));
+        }
+        let report = stop(&shutdown).await;
+        let failed = report.hooks().iter().filter(|hook| *hook.outcome() != HookOutcome::Succeeded);
+        assert_eq!(failed.count(), timed_out, "{report}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -76,7 +91,7 @@ async fn reserves_that_do_not_fit_starve_neither_the_work_nor_the_next_hook() {
     let (shutdown, events) = (shutdown(), Events::new());
     shutdown.drain().spawn("stuck", events.until_dropped("cut")).unwrap();
     shutdown.close("huge", Hook::new(forever()).reserve(std::time::Duration::MAX));
-    shutdown.close("last", events.hook("last", 3.0));
+    shutdown.close("last", events.hook("last", 2.0));
     let report = stop(&shutdown).await;
     assert_eq!(events.all().await[0], "cut at 16");
     assert_eq!(outcomes(&report)[1], ("last", HookOutcome::Succeeded));

@@ -1,6 +1,7 @@
 //! The whole stop, under paused time.
 
 mod actors;
+mod behind;
 mod budget;
 mod checks;
 mod children;

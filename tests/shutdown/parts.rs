@@ -2,7 +2,7 @@ use tokio::time::sleep;
 use tower_drain::shutdown::{Cause, Task};
 use tower_drain::{BoxError, Budget, Phase, Report, Shutdown};
 
-use crate::support::{Events, finish, forever, seconds, serving, shutdown, stop};
+use crate::support::{Events, endless, finish, forever, seconds, serving, shutdown, stop};
 
 fn failures(report: &Report) -> Vec<(&str, &str)> {
     report.failures().iter().map(|failure| (failure.name(), failure.error())).collect()
@@ -62,7 +62,7 @@ async fn each_kind_of_part_ends_at_its_own_point() {
         .admin("admin", events.until_dropped("admin dropped"))
         .server("http", events.hook("server ended", 11.0))
         .close("database", events.hook("hook ran", 1.0))
-        .background("refresh", events.until_dropped("background dropped"))
+        .background("refresh", endless(events.until_dropped("background dropped")))
         .worker("jobs", events.hook("worker ended", 9.0))
         .task("flush", events.hook("task ended", 7.0));
     assert!(stop(&shutdown).await.is_clean());

@@ -36,6 +36,32 @@ pub async fn forever() {
     std::future::pending().await
 }
 
+/// A loop, as its type says.
+pub async fn endless(first: impl Future) -> ! {
+    first.await;
+    loop {
+        forever().await;
+    }
+}
+
+/// Runs the calling test in a process of its own, under paused time, with the `Shutdown` that a
+/// platform with this variable would give it.
+pub fn on_platform((variable, value): (&str, &str), test: impl AsyncFnOnce(Shutdown)) {
+    if std::env::var_os("IS_ALONE").is_some() {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_all().start_paused(true).build().unwrap();
+        return runtime.block_on(test(Shutdown::from_env().unwrap()));
+    }
+    let output = std::process::Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env_clear()
+        .envs([(variable, value), ("IS_ALONE", "1")])
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains("ok. 1 passed"), "{printed}");
+}
+
 /// What happened when, as "what at 1.5".
 #[derive(Clone)]
 pub struct Events(Instant, Arc<Mutex<Vec<String>>>);

@@ -1,13 +1,13 @@
-//! Work that was given to a plain `tokio::spawn`.
+//! Work that was given to a plain `tokio::spawn`, in a runtime whose older tasks are its host's.
 
 use futures_util::FutureExt;
-use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tower_drain::net::{Connection, Listener};
+use tower_drain::shutdown::Hook;
 use tower_drain::{Budget, Phase, Report, Shutdown};
 
-use crate::support::{Events, forever, seconds, serving, work_for};
+use crate::support::{Events, endless, forever, seconds, serving, work_for};
 
 fn service() -> Shutdown {
     serving(Budget::new().delay(seconds(0.0)))
@@ -61,12 +61,12 @@ async fn a_task_that_outlasts_the_wait_is_counted_and_the_exit_is_clean() {
     let running = start(&shutdown).await;
     tokio::spawn(forever());
     let report = stop(&shutdown, running).await;
-    assert!((seconds(5.0)..seconds(6.0)).contains(&report.elapsed()), "{report}");
+    assert!((seconds(25.0)..seconds(26.0)).contains(&report.elapsed()), "{report}");
     assert!(report.to_string().ends_with(", 1 untracked") && report.untracked() == 1, "{report}");
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_request_and_each_task_that_ends_renews_the_wait_until_the_cut() {
+async fn each_task_that_ends_renews_the_wait_until_the_cut() {
     let (shutdown, events) = (service(), Events::new());
     let running = start(&shutdown).await;
     work_for(&shutdown.drain(), 8.0);
@@ -75,31 +75,40 @@ async fn each_request_and_each_task_that_ends_renews_the_wait_until_the_cut() {
     }
     shutdown.close("pool", events.hook("closed", 0.0));
     assert_eq!(stop(&shutdown, running).await.untracked(), 1);
-    assert_eq!(events.all().await, ["closed at 25"]);
+    assert_eq!(events.all().await, ["closed at 25.3"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn tasks_that_come_and_go_for_ever_do_not_renew_the_wait() {
     let shutdown = service();
-    let running = start(&shutdown).await;
+    let running = start(shutdown.close("pool", async {})).await;
     tokio::spawn(async {
         loop {
             sleep(seconds(0.5)).await;
             tokio::spawn(sleep(seconds(0.1)));
         }
     });
-    assert!(stop(&shutdown, running).await.elapsed() < seconds(6.0));
+    assert!(stop(&shutdown, running).await.elapsed() < seconds(15.0));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pool_that_a_hook_closes_is_not_counted_and_a_quiet_delay_is_all_that_it_costs() {
-    let shutdown = serving(Budget::new());
+async fn a_time_that_was_set_is_the_whole_wait_whether_it_is_shorter_or_longer() {
+    for time in [1.0, 40.0] {
+        let shutdown = serving(Budget::new().grace(seconds(60.0)).untracked(seconds(time)));
+        let running = start(shutdown.close("pool", async {})).await;
+        tokio::spawn(forever());
+        let waited = stop(&shutdown, running).await.time_in(Phase::Drained);
+        assert_eq!(waited, seconds(time + 0.25));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reserve_is_kept_from_the_wait() {
+    let (shutdown, events) = (service(), Events::new());
+    shutdown.close("flush", Hook::new(events.hook("flushed", 16.9)).reserve(seconds(17.0)));
     let running = start(&shutdown).await;
-    let (pool, closed) = oneshot::channel::<()>();
-    tokio::spawn(closed.then(|_| sleep(seconds(0.02))));
-    shutdown.close("pool", async { drop(pool) });
-    let report = stop(&shutdown, running).await;
-    assert!(report.untracked() == 0 && report.elapsed() < seconds(5.5), "{report}");
+    tokio::spawn(forever());
+    assert_eq!(stop(&shutdown, running).await.untracked(), 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,7 +149,7 @@ async fn our_own_tasks_that_end_in_the_stop_do_not_hide_a_job() {
 async fn our_own_tasks_that_outlast_the_work_are_not_taken_for_a_job() {
     let shutdown = service();
     let running = start(&shutdown).await;
-    shutdown.admin("admin", forever()).background("refresh", forever());
+    shutdown.admin("admin", forever()).background("refresh", endless(async {}));
     shutdown.check("cache", || sleep(seconds(1.9)));
     expect_a_job_to_be_awaited(&shutdown, running).await;
 }

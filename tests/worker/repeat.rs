@@ -47,6 +47,35 @@ async fn a_busy_loop_goes_on_at_once_survives_errors_and_panics_and_its_pause_en
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_step_that_fails_or_panics_during_a_stop_has_not_finished() {
+    let results: [fn(usize) -> _; 2] = [|_| Err("no disk".into()), |_| panic!("no disk")];
+    for result in results {
+        let (_, report) = steps(3, result, 1.0).await;
+        let [failure] = report.failures() else { panic!("{report}") };
+        assert!(failure.name() == "sweep" && failure.error().contains("no disk"), "{report}");
+        assert_eq!((report.exit_code(), report.finished()), (1, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_blocking_step_that_fails_during_a_stop_has_not_finished() {
+    let shutdown = shutdown();
+    let own = shutdown.clone();
+    let step = move || {
+        own.stop("test");
+        Err::<(), _>("no disk")
+    };
+    let report = shutdown
+        .worker("loop", repeat_blocking(&shutdown.drain(), "sweep", SECOND, step))
+        .run()
+        .await;
+    assert!(
+        report.to_string().ends_with("0 finished, 0 refused; sweep failed: no disk"),
+        "{report}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_the_deadline_cuts_a_step_and_the_report_names_it() {
     let (_, report) = steps(999, |_| Ok(Again::Now), 1.0).await;
     assert_eq!(
