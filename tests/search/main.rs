@@ -12,6 +12,7 @@ mod http2;
 mod judge;
 mod link;
 mod plan;
+mod services;
 mod stop;
 mod websocket;
 
