@@ -5,6 +5,8 @@ COPY . .
 RUN cargo build --release --locked --workspace --all-features --example axum_service --example postgres_worker
 
 FROM debian:bookworm-slim
+# The authorities that a DATABASE_URL with sslmode=verify-full trusts.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/target/release/examples/axum_service /usr/local/bin/web
 COPY --from=build /src/target/release/examples/postgres_worker /usr/local/bin/worker
 USER 65534

@@ -1,17 +1,18 @@
 //! An API that adds a job in the same transaction as its data, and a worker that runs it.
-//! Settings: `DATABASE_URL`, `HOST` and `PORT`.
+//! Settings: `DATABASE_URL`, `HOST` and `PORT`. Copy `tls/mod.rs` with it, for a hosted database.
 //!
 //! ```text
 //! cargo run -p tower-drain-queues --features postgres --example postgres_worker
 //! curl -X POST localhost:8080/orders/book
 //! ```
 
+mod tls;
+
 use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::post;
 use deadpool_postgres::{Manager, Pool};
-use tokio_postgres::{Config, NoTls};
 use tower::service_fn;
 use tower_drain::worker::{Bury, Job, Worker};
 use tower_drain::{BoxError, Report, Shutdown};
@@ -58,8 +59,8 @@ async fn main() -> Result<Report, BoxError> {
     let shutdown = Shutdown::from_env()?;
     let setting = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
 
-    let config: Config = setting("DATABASE_URL", "host=127.0.0.1 user=postgres").parse()?;
-    let pool = Pool::builder(Manager::new(config.clone(), NoTls)).max_size(16).build()?;
+    let (config, tls) = tls::parse(&setting("DATABASE_URL", "host=127.0.0.1 user=postgres"))?;
+    let pool = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(16).build()?;
     let settings = Settings::new("jobs", "dead");
     let client = pool.get().await?;
     client.batch_execute(TABLES).await?;
@@ -67,7 +68,7 @@ async fn main() -> Result<Report, BoxError> {
     drop(client);
 
     let app = Router::new().route("/orders/{item}", post(order)).with_state(pool.clone());
-    let queue = Queue::postgres(config, NoTls, settings).await?;
+    let queue = Queue::postgres(config, tls, settings).await?;
     let worker =
         Worker::new(&shutdown.drain(), queue, service_fn(move |job| ship(job, pool.clone())));
     shutdown.worker("shipping", worker.concurrency(8));

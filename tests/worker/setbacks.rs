@@ -169,3 +169,14 @@ async fn a_job_that_runs_for_very_long_is_logged_ever_more_rarely() {
     let lines = log.lines("has been running");
     assert!(lines.len() == 3 && lines[2].contains("40 minutes"), "{lines:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_whose_queue_refuses_to_settle_ends_uncleanly_and_says_why() {
+    let (shutdown, source) =
+        (shutdown(), LeasedQueue { ack: Answer::Gone, ..LeasedQueue::of([1, 1]) });
+    let handler = service_fn(|job| work(job, true));
+    shutdown.worker("jobs", Worker::new(&shutdown.drain(), source, handler));
+    let report = crate::common::soon(shutdown.run()).await;
+    let errors: Vec<_> = report.failures().iter().map(|failure| failure.error()).collect();
+    assert!(errors.contains(&"the queue cannot be used: no such stream"), "{errors:?}");
+}

@@ -3,35 +3,36 @@
 //! Put the text of [`schema`] in a migration, or call [`create_tables`] at start-up. Then any client
 //! adds a job with `INSERT INTO jobs (payload) VALUES ($1)`, inside its own transaction.
 
+mod claims;
 mod connection;
+mod dead;
+mod hosts;
+mod names;
+mod refusal;
 mod row;
 mod schema;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio_postgres::error::SqlState;
+use tokio::sync::Mutex;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
-use tokio_postgres::types::Type;
 use tokio_postgres::{Config, Socket};
 use tower_drain::BoxError;
-use tower_drain::worker::QueueGone;
 
+use self::claims::{Claims, Lane};
 use self::connection::Connection;
-use self::row::{Claimed, Table};
-use self::schema::Names;
+use self::hosts::Hosts;
+use self::row::Table;
 pub use self::schema::{create_tables, schema};
-use crate::broker::{Broker, Deliveries, Record, Reply};
+use crate::broker::{Broker, Deliveries, Reply};
 use crate::reconnect::Supplier;
-use crate::settings::Settings;
+use crate::settings::{REPLY_TIMEOUT, Settings};
 
-/// A table in which `run_at` is when a job may next be claimed, and so also the end of its lease.
 pub(crate) struct Postgres {
+    hosts: Arc<Hosts>,
     table: Arc<Table>,
-    /// Claims have a connection of their own, so that they overlap with acknowledgements.
-    claims: Connection,
-    claim_new: String,
-    claim_returned: String,
+    claims: Mutex<Claims>,
 }
 
 impl Postgres {
@@ -44,29 +45,18 @@ impl Postgres {
         T: MakeTlsConnect<Socket, Stream: Send, TlsConnect: Send> + Clone + Send + Sync + 'static,
         <T::TlsConnect as TlsConnect<Socket>>::Future: Send,
     {
-        let names = Names::of(&settings)?;
-        let claims = Connection::new(config.clone(), tls.clone(), settings.fetch_timeout());
-        let connection = Connection::new(config, tls, settings.call_timeout());
-        schema::check(&claims, &names).await?;
-        let postgres = Self {
-            claim_new: claim(&names, schema::NEW),
-            claim_returned: claim(&names, schema::RETURNED),
-            table: Arc::new(Table::new(connection, &names, settings)),
-            claims,
-        };
-        // These touch no row, but fail on a replica, and for a user who may not write.
-        postgres.claim(&postgres.claim_new, 0).await?;
-        postgres.table.try_burial().await?;
-        Ok(postgres)
-    }
-
-    async fn claim(&self, statement: &str, room: usize) -> Result<Deliveries, BoxError> {
-        let room = i64::try_from(room)?;
-        let lease = self.table.settings.lease.as_secs_f64();
-        let rows =
-            self.claims.query(statement, &[(&room, Type::INT8), (&lease, Type::FLOAT8)]).await;
-        let rows = rows.map_err(gone_without_table)?;
-        rows.iter().map(|row| Ok(Arc::new(Claimed::parse(&self.table, row)?) as _)).collect()
+        let hosts = Arc::new(Hosts::new(config, tls));
+        let for_claims = Connection::new(hosts.clone(), settings.fetch_timeout());
+        let names = schema::find(&for_claims, &settings).await?;
+        refusal::check_policies(&for_claims, &names.dead, &["INSERT"]).await?;
+        let for_jobs = Connection::new(hosts.clone(), settings.call_timeout());
+        let table = Arc::new(Table::new(for_jobs, names, settings));
+        // These touch no row, but fail for a user who lacks a right.
+        table.try_burial(&for_claims).await?;
+        table.connection.open().await?;
+        let mut claims = Claims::new(table.clone(), for_claims);
+        claims.take(Lane::New, 0).await?;
+        Ok(Self { hosts, table, claims: Mutex::new(claims) })
     }
 }
 
@@ -74,38 +64,17 @@ impl Postgres {
 /// trigger and no session of its own behind a pooler.
 impl Broker for Postgres {
     fn take_new(&self, room: usize, _: Duration) -> Reply<'_, Deliveries> {
-        Box::pin(self.claim(&self.claim_new, room))
+        Box::pin(async move { self.claims.lock().await.take(Lane::New, room).await })
     }
 
     fn take_returned(&self, room: usize) -> Reply<'_, Deliveries> {
-        Box::pin(self.claim(&self.claim_returned, room))
+        Box::pin(async move { self.claims.lock().await.take(Lane::Returned, room).await })
     }
-}
 
-/// A claim counts its attempt at once, in case the worker dies. It makes `claims` even, and a release
-/// makes it odd. So a claim that finds it even has found the job of a dead worker.
-fn claim(Names { jobs, .. }: &Names, lane: &str) -> String {
-    let suspect = Record::SUSPECT;
-    format!(
-        "UPDATE {jobs} SET
-            run_at = now() + make_interval(secs => $2),
-            attempts = attempts + 1,
-            strikes = strikes + (claims > 0 AND claims % 2 = 0 AND strikes < {suspect})::integer,
-            claims = (claims | 1) + 1
-        WHERE id = ANY (ARRAY(
-            SELECT id FROM {jobs} WHERE {lane} AND run_at <= now()
-            ORDER BY run_at LIMIT $1 FOR UPDATE SKIP LOCKED))
-        RETURNING id, claims, attempts, strikes, payload,
-            CASE WHEN jsonb_typeof(headers) = 'object' THEN
-                ARRAY(SELECT unnest(ARRAY[key, coalesce(value, '')]) FROM jsonb_each_text(headers))
-            END"
-    )
-}
-
-fn gone_without_table(error: BoxError) -> BoxError {
-    let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
-    if code == Some(&SqlState::UNDEFINED_TABLE) || code == Some(&SqlState::UNDEFINED_COLUMN) {
-        return QueueGone::new(error).into();
+    fn retry_buried(&self) -> Reply<'_, u64> {
+        Box::pin(async {
+            let connection = Connection::new(self.hosts.clone(), REPLY_TIMEOUT);
+            dead::retry(&connection, &self.table.names, &self.table.settings.queue).await
+        })
     }
-    error
 }

@@ -11,26 +11,27 @@ use tokio_postgres::types::Type;
 use tower_drain::BoxError;
 
 use super::connection::{Connection, Values};
-use super::schema::Names;
+use super::dead::{self, Burial};
+use super::names::Names;
 use crate::batch::Batcher;
 use crate::broker::{Delivery, Record, Reply, owned};
 use crate::settings::Settings;
 
 /// What all the rows of one worker share. Each statement takes a row's id and its `claims`, which
-/// no later claim has, and returns a row if the job was still ours.
+/// no other claim has, and returns a row if the job was still ours.
 pub(super) struct Table {
     pub(super) settings: Settings,
-    connection: Arc<Connection>,
+    pub(super) names: Names,
+    pub(super) connection: Arc<Connection>,
     acks: Batcher<(i64, i64), bool>,
     renew: String,
     isolate: String,
     release: String,
-    bury: String,
 }
 
 impl Table {
-    pub(super) fn new(connection: Connection, names: &Names, settings: Settings) -> Self {
-        let Names { jobs, dead, .. } = names;
+    pub(super) fn new(connection: Connection, names: Names, settings: Settings) -> Self {
+        let jobs = &names.jobs;
         let connection = Arc::new(connection);
         // A row that is gone was settled by an earlier try of the same call.
         let ack: Arc<str> = Arc::from(format!(
@@ -56,35 +57,13 @@ impl Table {
                 claims = $2 + 1
             WHERE id = $1 AND claims IN ($2, $2 + 1) RETURNING id"
         );
-        let bury = format!(
-            "WITH gone AS (DELETE FROM {jobs} WHERE id = $1 AND claims = $2 RETURNING *),
-            buried AS (
-                INSERT INTO {dead} (queue, id, payload, headers, attempts, error)
-                SELECT $4, id, coalesce($3, payload), headers, $5, $6 FROM gone)
-            SELECT WHERE EXISTS (SELECT FROM gone) OR NOT EXISTS (SELECT FROM {jobs} WHERE id = $1)"
-        );
-        Self { settings, connection, acks, renew, isolate, release, bury }
+        Self { settings, names, connection, acks, renew, isolate, release }
     }
 
     /// Buries a row that cannot exist, since no claim is negative.
-    pub(super) async fn try_burial(&self) -> Result<(), BoxError> {
-        self.bury((0, -1), None, 0, "").await.map(drop)
-    }
-
-    async fn bury(
-        &self,
-        key: (i64, i64),
-        payload: Option<&[u8]>,
-        attempts: u32,
-        error: &str,
-    ) -> Result<bool, BoxError> {
-        let values: Values<'_> = &[
-            (&payload, Type::BYTEA),
-            (&self.settings.queue, Type::TEXT),
-            (&i64::from(attempts), Type::INT8),
-            (&error, Type::TEXT),
-        ];
-        self.run(&self.bury, key, values).await
+    pub(super) async fn try_burial(&self, connection: &Connection) -> Result<(), BoxError> {
+        let burial = Burial { queue: "", payload: None, attempts: 0, error: "" };
+        dead::bury(connection, &self.names, (0, -1), burial).await.map(drop)
     }
 
     /// Returns whether the job was still ours.
@@ -117,7 +96,7 @@ async fn acknowledge(
 pub(super) struct Claimed {
     table: Arc<Table>,
     /// The id, and the value of `claims`.
-    key: (i64, i64),
+    pub(super) key: (i64, i64),
     record: Record,
     payload: Bytes,
     /// Names and values in turn.
@@ -127,16 +106,20 @@ pub(super) struct Claimed {
 }
 
 impl Claimed {
-    pub(super) fn parse(table: &Arc<Table>, row: &Row) -> Result<Self, BoxError> {
+    pub(super) fn parse(table: &Arc<Table>, token: i64, row: &Row) -> Result<Self, BoxError> {
         let count = |column| row.try_get(column).map(|count: i32| count.max(0).unsigned_abs());
         Ok(Self {
             table: table.clone(),
-            key: (row.try_get(0)?, row.try_get(1)?),
-            record: Record { attempts: count(2)?.saturating_sub(1), strikes: count(3)? },
-            payload: row.try_get::<_, Option<Vec<u8>>>(4)?.unwrap_or_default().into(),
-            headers: row.try_get::<_, Option<_>>(5)?.unwrap_or_default(),
+            key: (row.try_get(0)?, token),
+            record: Record { attempts: count(1)?.saturating_sub(1), strikes: count(2)? },
+            payload: row.try_get::<_, Option<Vec<u8>>>(3)?.unwrap_or_default().into(),
+            headers: row.try_get::<_, Option<_>>(4)?.unwrap_or_default(),
             has_saved: false.into(),
         })
+    }
+
+    pub(super) fn with_payload(self, payload: Bytes) -> Self {
+        Self { payload, ..self }
     }
 
     /// Returns `None` if the row has this payload already.
@@ -196,7 +179,10 @@ impl Delivery for Claimed {
 
     fn bury(&self, payload: Bytes, attempts: u32, error: String) -> Reply<'_> {
         Box::pin(async move {
-            owned(self.table.bury(self.key, self.to_store(&payload), attempts, &error).await?)
+            let Table { connection, names, settings, .. } = &*self.table;
+            let (queue, payload) = (&*settings.queue, self.to_store(&payload));
+            let burial = Burial { queue, payload, attempts, error: &error };
+            owned(dead::bury(connection, names, self.key, burial).await?)
         })
     }
 }

@@ -1,17 +1,15 @@
 //! The stored format on Postgres: how to make the tables, and how to tell that they are right.
 
-use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 use tower_drain::BoxError;
 
 use super::connection::Connection;
+use super::names::Names;
 use crate::{ConnectError, Settings};
 
 /// The comment on each table.
 const VERSION: &str = "tower-drain-v1";
-/// Postgres cuts a name at 63 bytes, and the indexes' names add 16.
-const LONGEST_NAME: usize = 47;
 /// The advisory lock under which tables are made. The number spells "towerdrn".
 const LOCK: i64 = i64::from_be_bytes(*b"towerdrn");
 
@@ -21,9 +19,9 @@ pub(super) const NEW: &str = "claims < 1";
 pub(super) const RETURNED: &str = "claims > 0";
 
 /// Each column's name, its type as Postgres prints it, and the rest of its definition.
-type Columns = &'static [(&'static str, &'static str, &'static str)];
+pub(super) type Columns = &'static [(&'static str, &'static str, &'static str)];
 
-const JOBS: Columns = &[
+pub(super) const JOBS: Columns = &[
     ("id", "bigint", " GENERATED ALWAYS AS IDENTITY PRIMARY KEY"),
     ("payload", "bytea", " NOT NULL"),
     ("headers", "jsonb", " CHECK (jsonb_typeof(headers) = 'object')"),
@@ -34,7 +32,7 @@ const JOBS: Columns = &[
     ("claims", "bigint", " NOT NULL DEFAULT 0"),
 ];
 
-const DEAD: Columns = &[
+pub(super) const DEAD: Columns = &[
     ("queue", "text", " NOT NULL"),
     ("id", "bigint", " NOT NULL"),
     ("payload", "bytea", " NOT NULL"),
@@ -42,43 +40,24 @@ const DEAD: Columns = &[
     ("attempts", "integer", " NOT NULL"),
     ("error", "text", " NOT NULL"),
     ("buried_at", "timestamp with time zone", " NOT NULL DEFAULT now()"),
+    (DEAD_KEY, "bigint", " GENERATED ALWAYS AS IDENTITY PRIMARY KEY"),
 ];
 
-/// The names of the tables and indexes, quoted.
-pub(super) struct Names {
-    pub(super) jobs: String,
-    pub(super) dead: String,
-    new_index: String,
-    returned_index: String,
-}
+/// A table under a publication needs a key before a row can be deleted. No statement names it, so
+/// the tables of version 0.2 work without.
+const DEAD_KEY: &str = "burial";
 
-impl Names {
-    pub(super) fn of(settings: &Settings) -> Result<Self, BoxError> {
-        settings.check()?;
-        let Settings { queue, dead, .. } = settings;
-        if [queue, dead].iter().any(|name| name.len() > LONGEST_NAME || name.contains('\0')) {
-            Err(format!("a table's name must have at most {LONGEST_NAME} bytes, and no NUL"))?;
-        }
-        Ok(Self {
-            jobs: escape_identifier(queue),
-            dead: escape_identifier(dead),
-            new_index: escape_identifier(&format!("{queue}_tower_drain_new")),
-            returned_index: escape_identifier(&format!("{queue}_tower_drain_old")),
-        })
-    }
+const EXISTS: &str = "SELECT WHERE to_regclass($1) IS NOT NULL";
 
-    /// Each table, with the statements that make it.
-    fn tables(&self) -> [(&str, String); 2] {
-        let Self { jobs, dead, new_index, returned_index } = self;
-        // A claim walks past deleted rows until a vacuum, which must not wait for a long backlog.
-        let vacuum =
-            " WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000)";
-        let indexes = format!(
-            "CREATE INDEX IF NOT EXISTS {new_index} ON {jobs} (run_at) WHERE {NEW};\n\
-             CREATE INDEX IF NOT EXISTS {returned_index} ON {jobs} (run_at) WHERE {RETURNED};\n"
-        );
-        [(jobs, table(jobs, JOBS, vacuum) + &indexes), (dead, table(dead, DEAD, ""))]
-    }
+/// Each table, with the statements that make it.
+fn tables(Names { jobs, dead, new_index, returned_index }: &Names) -> [(&str, String); 2] {
+    // A claim walks past deleted rows until a vacuum, which must not wait for a long backlog.
+    let vacuum = " WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000)";
+    let indexes = format!(
+        "CREATE INDEX IF NOT EXISTS {new_index} ON {jobs} (run_at) WHERE {NEW};\n\
+         CREATE INDEX IF NOT EXISTS {returned_index} ON {jobs} (run_at) WHERE {RETURNED};\n"
+    );
+    [(jobs, table(jobs, JOBS, vacuum) + &indexes), (dead, table(dead, DEAD, ""))]
 }
 
 fn table(name: &str, columns: Columns, options: &str) -> String {
@@ -105,7 +84,7 @@ fn table(name: &str, columns: Columns, options: &str) -> String {
 /// If a name or another setting cannot work.
 pub fn schema(settings: &Settings) -> Result<String, ConnectError> {
     let names = Names::of(settings).map_err(|error| refusal(settings, &error))?;
-    Ok(names.tables().map(|(_, sql)| sql).concat())
+    Ok(tables(&names).map(|(_, sql)| sql).concat())
 }
 
 /// Makes the tables that `settings` names, if they are missing. Several instances may call it at
@@ -116,9 +95,11 @@ pub fn schema(settings: &Settings) -> Result<String, ConnectError> {
 /// If a name or another setting cannot work, or if Postgres refuses.
 pub async fn create_tables(client: &Client, settings: &Settings) -> Result<(), ConnectError> {
     let create = async {
-        for (name, sql) in Names::of(settings)?.tables() {
-            let exists = "SELECT WHERE to_regclass($1) IS NOT NULL";
-            if client.query_typed(exists, &[(&name, Type::TEXT)]).await?.is_empty() {
+        let exists = |name: String| async move {
+            Ok::<_, BoxError>(!client.query_typed(EXISTS, &[(&name, Type::TEXT)]).await?.is_empty())
+        };
+        for (name, sql) in tables(&Names::find(settings, exists).await?) {
+            if !exists(name.to_owned()).await? {
                 // Statements that are sent together are one transaction.
                 let locked = format!("SELECT pg_advisory_xact_lock({LOCK});\n{sql}");
                 client.batch_execute(&locked).await?;
@@ -133,8 +114,12 @@ fn refusal(settings: &Settings, error: &BoxError) -> ConnectError {
     ConnectError::new(settings, "Postgres", &**error)
 }
 
-/// Columns that the user has added do no harm.
-pub(super) async fn check(connection: &Connection, names: &Names) -> Result<(), BoxError> {
+/// Finds the tables, and checks their format. Columns that the user has added do no harm.
+pub(super) async fn find(connection: &Connection, settings: &Settings) -> Result<Names, BoxError> {
+    let exists = |name: String| async move {
+        Ok(!connection.query(EXISTS, &[(&name, Type::TEXT)]).await?.is_empty())
+    };
+    let names = Names::find(settings, exists).await?;
     let describe = "SELECT obj_description(attrelid, 'pg_class'),
             array_agg(attname || ' ' || format_type(atttypid, NULL))
         FROM pg_attribute WHERE attrelid = to_regclass($1) AND NOT attisdropped GROUP BY attrelid";
@@ -149,10 +134,11 @@ pub(super) async fn check(connection: &Connection, names: &Names) -> Result<(), 
             Err(format!("the table {table} has the format {other}, and not {VERSION}"))?;
         }
         let found: Vec<String> = row.try_get(1)?;
-        let mut wanted = columns.iter().map(|(name, kind, _)| format!("{name} {kind}"));
+        let needed = columns.iter().filter(|(name, ..)| *name != DEAD_KEY);
+        let mut wanted = needed.map(|(name, kind, _)| format!("{name} {kind}"));
         if let Some(missing) = wanted.find(|column| !found.contains(column)) {
             Err(format!("the table {table} has no column '{missing}'; see postgres::schema"))?;
         }
     }
-    Ok(())
+    Ok(names)
 }

@@ -23,6 +23,9 @@ macro_rules! on_every_broker {
 mod every_broker;
 mod nats;
 mod postgres;
+mod postgres_dead;
+mod postgres_outages;
+mod postgres_rights;
 mod rabbitmq;
 mod redis;
 mod search;

@@ -1,6 +1,6 @@
 //! The tables on Postgres, its pooler, and the example.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -9,16 +9,32 @@ use tower_drain::worker::{LeaseLost, Source};
 use tower_drain_queues::{Settings, postgres};
 
 use crate::support::fixture::{Client, Fixture};
-use crate::support::relay::{Network, Relay};
-use crate::support::server::{Kind, PASSWORD, free_port};
+use crate::support::server::{Kind, PASSWORD, Server, free_port};
 use crate::support::until;
 use crate::support::worker::WorkerProcess;
 use crate::{jobs, next, refusal, refusal_of_a_wrong_password};
 
-/// Runs statements, with the fixture's table in place of `JOBS`.
-async fn run(fixture: &Fixture, sql: &str) {
+/// Runs statements, with the fixture's tables in place of `JOBS` and `DEAD`.
+pub async fn run(fixture: &Fixture, sql: &str) {
     let Client::Postgres(client) = &fixture.client else { unreachable!() };
-    client.batch_execute(&sql.replace("JOBS", &fixture.queue)).await.unwrap();
+    client
+        .batch_execute(&sql.replace("JOBS", &fixture.queue).replace("DEAD", &fixture.dead))
+        .await
+        .unwrap();
+}
+
+/// The block of SQL in the manual that has this text.
+pub fn documented(text: &str) -> &'static str {
+    let blocks = include_str!("../../README.md").split("```sql\n").skip(1);
+    blocks.filter_map(|rest| rest.split("```").next()).find(|block| block.contains(text)).unwrap()
+}
+
+/// A server of the test's own, whose tables have the names that the manual uses.
+pub async fn as_documented() -> Fixture {
+    let mut fixture = Fixture::on(Arc::new(Server::start(Kind::Postgres, &[]))).await;
+    (fixture.queue, fixture.dead) = ("jobs".to_owned(), "dead".to_owned());
+    run(&fixture, documented("CREATE TABLE")).await;
+    fixture
 }
 
 async fn another_client(fixture: &Fixture) -> tokio_postgres::Client {
@@ -119,33 +135,6 @@ async fn a_job_that_a_peer_has_claimed_cannot_be_renewed_or_settled() {
 
 #[tokio::test]
 #[ignore = "needs the broker"]
-async fn a_silent_connection_is_given_up() {
-    let fixture = Fixture::new(Kind::Postgres).await;
-    let relay = Relay::to(fixture.server.port).await;
-    let worker = WorkerProcess::start(&fixture, Some(&relay), &[]).await;
-    relay.set(Network::Silent);
-    worker.prints("did not answer", 1).await;
-    relay.set(Network::Healthy);
-    fixture.push(jobs(1, 1, 1)).await;
-    worker.prints("end j0", 1).await;
-}
-
-#[tokio::test]
-#[ignore = "needs the broker"]
-async fn a_locked_table_collects_no_waiting_connections() {
-    let fixture = Fixture::new(Kind::Postgres).await;
-    let queue = fixture.connect(fixture.settings().lease(Duration::from_secs(1))).await.unwrap();
-    run(&fixture, "BEGIN; LOCK TABLE JOBS").await;
-    for _ in 0..2 {
-        assert!(queue.fetch(1).await.is_err());
-    }
-    let waiting =
-        format!("pg_locks WHERE relation = '{}'::regclass AND NOT granted", fixture.queue);
-    until(async || fixture.count(&waiting).await == 0).await;
-}
-
-#[tokio::test]
-#[ignore = "needs the broker"]
 async fn workers_run_behind_pgbouncer_in_transaction_mode() {
     let fixture = Fixture::new(Kind::Postgres).await;
     let pooler = fixture.server.pooler();
@@ -179,4 +168,128 @@ async fn the_example_ships_each_order_once() {
     until(async || fixture.count("jobs").await == 0).await;
     assert_eq!(fixture.count("shipments").await, 1);
     app.stops_with(0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn the_documented_insert_keeps_text_as_it_is() {
+    let fixture = as_documented().await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    let insert = documented("convert_to").lines().next().unwrap();
+    let Client::Postgres(client) = &fixture.client else { unreachable!() };
+    for text in [r#"{"say": "\"hi\"\n", "path": "C:\\101", "é": "\u00e9"}"#, r"\x41", "it's"] {
+        fixture.server.psql(&insert.replace("$1", ":'text'"), &[("text", text)]);
+        client.execute(insert, &[&text]).await.unwrap();
+        for _ in 0..2 {
+            assert_eq!(next(&queue).await.payload(), text);
+        }
+    }
+    fixture.server.psql(&documented("convert_to").replace("$1", "'job'"), &[]);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_dot_means_a_schema() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let settings = Settings::new("app.jobs", "app.dead").attempts(1);
+    run(&fixture, "CREATE SCHEMA app").await;
+    postgres::create_tables(&another_client(&fixture).await, &settings).await.unwrap();
+    run(&fixture, "INSERT INTO app.jobs (payload) VALUES ('job')").await;
+    let queue = fixture.connect(settings).await.unwrap();
+    queue.fail(&next(&queue).await, &"bad".into()).await.unwrap();
+    assert_eq!(fixture.count("app.dead").await, 1);
+    for name in ["db.app.jobs", "app.", ".jobs", r#""app"."jobs""#, "app. jobs"] {
+        let error = refusal(&fixture, Settings::new(name, "app.dead")).await;
+        assert!(error.contains("SCHEMA.TABLE"), "{error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_table_with_a_dot_in_its_name_goes_on_working() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    run(&fixture, r#"ALTER TABLE JOBS RENAME TO "old.jobs"; CREATE SCHEMA old"#).await;
+    run(&fixture, r#"INSERT INTO "old.jobs" (payload) VALUES ('job')"#).await;
+    let settings = Settings::new("old.jobs", &fixture.dead);
+    postgres::create_tables(&another_client(&fixture).await, &settings).await.unwrap();
+    assert_eq!(next(&fixture.connect(settings.clone()).await.unwrap()).await.payload(), "job");
+    run(&fixture, &postgres::schema(&settings).unwrap()).await;
+    assert!(refusal(&fixture, settings).await.contains(r#""old"."jobs" or "old.jobs""#));
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_worker_of_the_last_release_can_take_over_a_claim_and_give_it_back() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    fixture.push(["job"]).await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    let stale = next(&queue).await;
+    let claim = "UPDATE JOBS SET claims = (claims | 1) + 1, attempts = attempts + 1,
+        strikes = strikes + (claims > 0 AND claims % 2 = 0)::integer";
+    run(&fixture, claim).await;
+    assert!(queue.hand_back(&stale).await.unwrap_err().is::<LeaseLost>());
+    run(&fixture, "UPDATE JOBS SET claims = claims + 1, attempts = 1, run_at = created_at").await;
+    assert_eq!(next(&queue).await.attempt(), 2);
+    assert_eq!(fixture.count(&format!("{} WHERE strikes = 1", fixture.queue)).await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn workers_do_not_conflict_where_transactions_are_serializable() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let url =
+        format!("{}?options=-c%20default_transaction_isolation%3Dserializable", fixture.url());
+    fixture.push(vec!["job"; 400]).await;
+    let work = async |_| {
+        let queue = crate::connect(Kind::Postgres, &url, fixture.settings()).await.unwrap();
+        while let Some(job) = queue.fetch(1).await.unwrap().pop() {
+            queue.ack(&job).await.unwrap();
+        }
+    };
+    join_all((0..4).map(work)).await;
+    assert_eq!(fixture.count(&fixture.queue).await, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn the_example_takes_the_urls_of_hosted_databases_or_names_what_it_cannot() {
+    let fixture = as_documented().await;
+    let [trusted, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap());
+    fixture.server.require_tls(&trusted.cert.pem(), &trusted.signing_key.serialize_pem());
+    run(&fixture, "SET password_encryption = 'scram-sha-256'; CREATE ROLE app LOGIN SUPERUSER PASSWORD 'se?cret'").await;
+    let folder = tempfile::tempdir().unwrap();
+    let bundle = folder.path().join("global bundle.pem");
+    std::fs::write(&bundle, other.cert.pem() + &trusted.cert.pem()).unwrap();
+    let bundle = bundle.to_str().unwrap().replace(' ', "%20");
+    let start = |url: &str| {
+        let url =
+            url.replace("AT", &format!("app:se?cret@localhost:{}/postgres", fixture.server.port));
+        let (url, port) = (url.replace("BUNDLE", &bundle), free_port().to_string());
+        let settings =
+            [("DATABASE_URL", &*url), ("PORT", &port), ("DRAIN_DELAY", "0"), ("DRAIN_GRACE", "3s")];
+        WorkerProcess::example("postgres_worker", "", &settings)
+    };
+    for url in [
+        // Heroku's, two of Neon's, and two for RDS.
+        "postgres://AT",
+        "postgresql://AT?sslmode=require&channel_binding=require",
+        " 'postgresql://AT?sslmode=require&options=-c%20work_mem%3D8MB'\r\n",
+        "postgresql://AT?sslmode=require",
+        "postgresql://AT?sslmode=verify-full&sslrootcert=BUNDLE",
+    ] {
+        run(&fixture, "INSERT INTO jobs (payload) VALUES ('no number'); TRUNCATE dead").await;
+        start(url).prints("a job was buried", 1).await;
+    }
+    for (url, cause) in [
+        ("postgres://AT?sslmode=disable", "no encryption"),
+        ("postgres://AT?sslmode=verify-full", "UnknownIssuer"),
+        ("postgres://AT?sslrootcert=BUNDLE&sslcert=mine.pem", "sslcert"),
+        ("postgres://AT?sslmode=verify-ca&sslrootcert=BUNDLE", "sslmode"),
+        ("postgres://AT?sslrootcert=missing.pem", "sslrootcert=missing.pem"),
+    ] {
+        let mut app = start(url);
+        assert_eq!(app.exit().await, Some(1));
+        assert!(app.output().contains(cause) && !app.output().contains("cret"), "{}", app.output());
+    }
 }

@@ -13,6 +13,8 @@ pub enum Network {
     Silent,
     /// The broker hears the worker, but its answers are held back.
     OneWay,
+    /// Each connection carries about 4 MB a second.
+    Slow,
     /// Each new connection is closed at once.
     Down,
 }
@@ -61,8 +63,8 @@ async fn link(mut worker: TcpStream, broker: u16, network: watch::Receiver<Netwo
     let _ = (worker.set_nodelay(true), broker.set_nodelay(true));
     let ((requests, to_worker), (replies, to_broker)) = (worker.split(), broker.split());
     tokio::select! {
-        () = copy(requests, to_broker, network.clone(), &[Network::Healthy, Network::OneWay]) => {}
-        () = copy(replies, to_worker, network, &[Network::Healthy]) => {}
+        () = copy(requests, to_broker, network.clone(), &[Network::Healthy, Network::Slow, Network::OneWay]) => {}
+        () = copy(replies, to_worker, network, &[Network::Healthy, Network::Slow]) => {}
     }
 }
 
@@ -77,6 +79,9 @@ async fn copy(
         let is_gone = network.wait_for(|state| passes.contains(state)).await.is_err();
         if is_gone || to.write_all(&buffer[..count]).await.is_err() {
             return;
+        }
+        if *network.borrow() == Network::Slow {
+            tokio::time::sleep(std::time::Duration::from_micros(count as u64 / 5)).await;
         }
     }
 }

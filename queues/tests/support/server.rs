@@ -1,5 +1,7 @@
 //! Starts a broker in a temporary folder.
 
+mod postgres;
+
 use std::fs::File;
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
