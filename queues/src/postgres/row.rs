@@ -43,7 +43,8 @@ impl Table {
         let for_acks = connection.clone();
         let acks = Batcher::spawn(move |rows| acknowledge(for_acks.clone(), ack.clone(), rows));
         let renew = format!(
-            "UPDATE {jobs} SET payload = coalesce($3, payload), run_at = now() + make_interval(secs => $4)
+            "UPDATE {jobs} SET payload = coalesce($3, payload), run_at = now() + make_interval(secs => $4),
+                strikes = CASE WHEN $5 THEN 0 ELSE strikes END
             WHERE id = $1 AND claims = $2 RETURNING id"
         );
         let isolate = format!(
@@ -153,9 +154,13 @@ impl Delivery for Claimed {
 
     fn renew(&self, payload: Bytes) -> Reply<'_> {
         Box::pin(async move {
+            let settings = &self.table.settings;
+            let is_cleared =
+                payload != self.payload && self.record.is_cleared_by_progress(settings);
             let values: Values<'_> = &[
                 (&self.to_store(&payload), Type::BYTEA),
-                (&self.table.settings.lease.as_secs_f64(), Type::FLOAT8),
+                (&settings.lease.as_secs_f64(), Type::FLOAT8),
+                (&is_cleared, Type::BOOL),
             ];
             owned(self.table.run(&self.table.renew, self.key, values).await?)
         })
