@@ -46,9 +46,11 @@ pub fn parse(url: &str) -> Result<(Config, MakeRustlsConnect), BoxError> {
         format!("cannot use the database's URL: {}", cause.unwrap_or_default())
     })?;
 
-    let builder = ClientConfig::builder();
-    let unchecked =
-        Arc::new(AnyCertificate(builder.crypto_provider().signature_verification_algorithms));
+    #[allow(deprecated, reason = "ring builds quickly; aws-lc-rs adds post-quantum key exchange")]
+    let provider = Arc::new(crypto::ring::default_provider());
+    let unchecked = Arc::new(AnyCertificate(provider.signature_verification_algorithms));
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let builder = match authority.filter(|_| config.get_ssl_mode() != SslMode::Disable) {
         Some(authority) => {
             config.ssl_mode(SslMode::Require);
