@@ -23,17 +23,17 @@ pub(crate) fn printable(text: &str, limit: usize) -> String {
     line
 }
 
-/// The error, then its source, and so on. Bound it: a chain of sources can be a cycle.
+/// The error, then its source, and so on. It is bounded, because a chain of sources can be a cycle.
 pub(crate) fn error_chain<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
+    std::iter::successors(Some(error), |&error| error.source()).take(16)
 }
 
 /// The error and its causes.
 pub(crate) fn describe_error(error: &(dyn Error + 'static)) -> String {
     let mut text = error.to_string();
-    for cause in error_chain(error).skip(1).take(8) {
+    for cause in error_chain(error).skip(1) {
         let cause = cause.to_string();
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");

@@ -1,4 +1,4 @@
-//! The layer's own answers, and what it does to the head of any response.
+//! The layer's own answers, and what it does to any response.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -162,4 +162,21 @@ pub(super) fn strip_body_for_head(response: &mut Response<Bytes>, info: &Request
         let length = std::mem::take(response.body_mut()).len();
         let _ = response.headers_mut().try_insert(CONTENT_LENGTH, length.into());
     }
+}
+
+/// Makes `owner` live for as long as any part of `chunk` does. hyper drops a body once it has queued
+/// the last chunk, and on HTTP/2 that chunk can then wait on flow control, unseen.
+pub(super) fn attach<T: Send + 'static>(chunk: &mut Bytes, owner: T) {
+    struct Owned<T> {
+        chunk: Bytes,
+        _owner: T,
+    }
+
+    impl<T> AsRef<[u8]> for Owned<T> {
+        fn as_ref(&self) -> &[u8] {
+            &self.chunk
+        }
+    }
+
+    *chunk = Bytes::from_owner(Owned { chunk: std::mem::take(chunk), _owner: owner });
 }

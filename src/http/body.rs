@@ -5,13 +5,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::Response;
 use http_body::{Body, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::endless::Polled;
-use super::exchange::Pooled;
+use super::endless::{Ending, Endless, Polled};
 use super::exchange::{Exchange, Source};
-use crate::BoxError;
+use super::inbox::Notice;
+use super::pool::Pooled;
+use crate::{BoxError, Drain};
 
 pin_project! {
     /// A response body that keeps its request counted until it has ended or is dropped.
@@ -33,10 +35,30 @@ impl<B> ResponseBody<B> {
     }
 
     fn source(&self) -> &Source {
-        self.exchange
-            .get()
-            .and_then(|exchange| exchange.extras.as_ref())
-            .map_or(&Source::Inner, |extras| &extras.source)
+        self.exchange.get().map_or(&Source::Inner, Exchange::source)
+    }
+}
+
+impl Endless {
+    /// Marks `response` as endless, and ends it here in the handler rather than in the layer. A
+    /// compressor between the two then sees an ordinary end, and finishes its output.
+    ///
+    /// ```
+    /// use axum::response::{IntoResponse, sse::{Event, Sse}};
+    /// use tower_drain::{Drain, http::Endless};
+    ///
+    /// async fn events(drain: Drain) -> impl IntoResponse {
+    ///     # let updates = futures_util::stream::pending::<Result<Event, std::convert::Infallible>>();
+    ///     Endless::wrap(&drain, Sse::new(updates).into_response())
+    /// }
+    /// ```
+    pub fn wrap<B>(drain: &Drain, response: Response<B>) -> Response<ResponseBody<B>> {
+        let (mut head, body) = response.into_parts();
+        let mut exchange = Pooled::detached();
+        let ending = Ending::when_dismissed(drain.state(), &mut head);
+        exchange.get_mut().expect("it is new").make_special().ending = Some(ending);
+        head.extensions.insert(Notice::Endless);
+        Response::from_parts(head, ResponseBody::new(Some(body), exchange))
     }
 }
 
@@ -54,7 +76,7 @@ where
         let Some(exchange) = this.exchange.get_mut() else { return Poll::Ready(None) };
         let Some(inner) = this.inner.as_mut().as_pin_mut().filter(|_| exchange.is_ordinary_body())
         else {
-            return poll_with_extras(this.inner, exchange, cx);
+            return poll_special(this.inner, exchange, cx);
         };
         // A frame is large. Spelt out like this, it is copied once. A body that has ended is dropped
         // before it stops counting, because its destructor may use what the hooks close.
@@ -103,7 +125,7 @@ where
 }
 
 #[cold]
-fn poll_with_extras<B>(
+fn poll_special<B>(
     mut inner: Pin<&mut Option<B>>,
     exchange: &mut Exchange,
     cx: &mut Context<'_>,

@@ -7,18 +7,15 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
-use http::{HeaderMap, Method, Response, StatusCode, Uri};
+use http::{HeaderMap, Method, StatusCode, Uri};
 use http_body::Frame;
 
-use super::body::ResponseBody;
-use super::exchange::Pooled;
 use super::framing::Framing;
 use super::grpc::{Grpc, starts_with};
-use super::notice::Notice;
 use super::request::EVENT_STREAM;
 use crate::drain::{Instant, State};
 use crate::sync::Arc;
-use crate::{BoxError, Cut, Dismissed, Drain};
+use crate::{BoxError, Cut, Dismissed};
 
 /// Marks a response as a stream that never ends by itself. Put it in the response's extensions.
 ///
@@ -58,36 +55,17 @@ impl Endless {
     pub const fn new() -> Self {
         Self
     }
-
-    /// Marks `response` as endless, and ends it here in the handler rather than in the layer. A
-    /// compressor between the two then sees an ordinary end, and finishes its output.
-    ///
-    /// ```
-    /// use axum::response::{IntoResponse, sse::{Event, Sse}};
-    /// use tower_drain::{Drain, http::Endless};
-    ///
-    /// async fn events(drain: Drain) -> impl IntoResponse {
-    ///     # let updates = futures_util::stream::pending::<Result<Event, std::convert::Infallible>>();
-    ///     Endless::wrap(&drain, Sse::new(updates).into_response())
-    /// }
-    /// ```
-    pub fn wrap<B>(drain: &Drain, response: Response<B>) -> Response<ResponseBody<B>> {
-        let (mut head, body) = response.into_parts();
-        let mut exchange = Pooled::detached();
-        let ending = Ending::when_dismissed(drain.state(), &mut head);
-        exchange.get_mut().expect("it is new").extras().ending = Some(ending);
-        head.extensions.insert(Notice::Endless);
-        Response::from_parts(head, ResponseBody::new(Some(body), exchange))
-    }
 }
 
 pub(super) type IsEndless = fn(&Method, &str, &Parts) -> bool;
+/// The layer's test for an endless response, and the request to give it.
+pub(super) type Marking = (IsEndless, Method, Uri);
 
-pub(super) fn is_marked(head: &Parts, marking: Option<(IsEndless, Method, Uri)>) -> bool {
+pub(super) fn is_marked(head: &Parts, marking: Option<&Marking>) -> bool {
     // An error is no stream, whatever its request asked for.
     let has_begun = head.status.is_success() || head.status == StatusCode::SWITCHING_PROTOCOLS;
     head.extensions.get::<Endless>().is_some()
-        || marking.is_some_and(|(test, method, uri)| has_begun && test(&method, uri.path(), head))
+        || marking.is_some_and(|(test, method, uri)| has_begun && test(method, uri.path(), head))
 }
 
 /// Whether the response is an event stream of no stated length.
@@ -96,6 +74,17 @@ pub(super) fn is_events(head: &Parts) -> bool {
     head.status == StatusCode::OK
         && kind.is_some_and(|kind| starts_with(kind.as_bytes(), EVENT_STREAM))
         && !head.headers.contains_key(CONTENT_LENGTH)
+}
+
+/// How a response comes to its end.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Course {
+    #[default]
+    Finite,
+    /// It is an event stream with no mark, and is ended at the last call.
+    Subscription,
+    /// It is marked, and is ended when it is dismissed.
+    Endless,
 }
 
 pub(super) type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
@@ -123,19 +112,19 @@ enum Step {
 
 impl Ending {
     /// It leaves an [`Expiry`] in the response's extensions, for this crate's server to fill in.
-    pub(super) fn when_dismissed(state: &Arc<State>, head: &mut Parts) -> Self {
+    pub(super) fn when_dismissed(state: &Arc<State>, head: &mut Parts) -> Box<Self> {
         let expiry = Expiry::default();
         head.extensions.insert(expiry.clone());
-        Self { expiry: Some(expiry), ..Self::new(Dismissed::new(state), &head.headers) }
+        Self::new(Dismissed::new(state), &head.headers, Some(expiry))
     }
 
-    pub(super) fn at_last_call(state: &Arc<State>, headers: &HeaderMap) -> Self {
-        Self::new(Dismissed::at_last_call(state), headers)
+    pub(super) fn at_last_call(state: &Arc<State>, headers: &HeaderMap) -> Box<Self> {
+        Self::new(Dismissed::at_last_call(state), headers, None)
     }
 
-    fn new(dismissed: Dismissed, headers: &HeaderMap) -> Self {
+    fn new(dismissed: Dismissed, headers: &HeaderMap, expiry: Option<Expiry>) -> Box<Self> {
         let step = Step::Streaming(dismissed);
-        Self { step, framing: Framing::of(headers), grpc: Grpc::of(headers), expiry: None }
+        Box::new(Self { step, framing: Framing::of(headers), grpc: Grpc::of(headers), expiry })
     }
 
     pub(super) fn is_between_messages(&self) -> bool {

@@ -1,52 +1,52 @@
-//! What the layer keeps for one request, from its call to the end of its body.
+//! What the layer keeps for one request, from its call to the end of its body, under any server.
 
-use std::cell::RefCell;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::response::Parts;
-use http::{HeaderValue, Method, Response, StatusCode, Uri, header};
+use http::{HeaderValue, Response, StatusCode, header};
 
 use super::answer::{self, BoxBody};
-use super::debts::{Debt, Flag, Offer, Owed, Token, Upgrade};
-use super::endless::{self, Ending, Expiry, IsEndless, Polled};
+use super::debts::{Owed, Upgrade};
+use super::endless::{self, Course, Ending, Marking, Polled};
 use super::grpc::Grpc;
-use super::notice::Notice;
+use super::inbox::{Notice, Sender};
 use super::request::{Kind, RequestGuard, RequestInfo};
+use super::served::Served;
+use super::stock::{FITS_A_SOCKET, FITS_A_WINDOW, Stock};
 use crate::drain::{Event, Link, LinkKind, State, Status, Until, error_chain};
 use crate::{BoxError, Cut, Phase, Wait};
-
-/// A shorter HTTP/2 body is taken to fit the client's window, unless a stop is under way. This is a
-/// quarter of the default window, and spares small responses an allocation.
-pub(crate) const FITS_A_WINDOW: u32 = 16 * 1024;
-/// A shorter HTTP/1 body is taken to fit the socket's buffers.
-const FITS_A_SOCKET: u32 = 64 * 1024;
 
 #[derive(Default)]
 pub(super) struct Exchange {
     pub(super) request: RequestGuard,
     pub(super) info: RequestInfo,
-    /// Only this crate's server gives a request debts.
-    owed: Option<Owed>,
+    /// There is none in a handler, or once a stock connection has been told of the end.
+    carrier: Option<Carrier>,
     /// How much more of the body can pass before it may have to wait for its client.
     unfollowed: usize,
-    pub(super) extras: Option<Box<Extras>>,
+    /// It takes the slow path, and its carrier hears of its end. Only such an exchange has extras.
+    is_special: bool,
+    extras: Extras,
+}
+
+/// How an exchange answers to its connection.
+enum Carrier {
+    Served(Served),
+    Stock(Stock),
 }
 
 /// What few exchanges need.
 #[derive(Default)]
 pub(super) struct Extras {
     pub(super) source: Source,
-    /// The layer's test for an endless response, and the request to give it.
-    pub(super) marking: Option<(IsEndless, Method, Uri)>,
-    pub(super) ending: Option<Ending>,
-    pub(super) exempt: Option<ExemptGuard>,
-    /// What a stock connection has yet to be told.
-    pub(super) notice: Option<Notice>,
+    pub(super) marking: Option<Box<Marking>>,
+    pub(super) ending: Option<Box<Ending>>,
+    pub(super) exempt: Option<Box<ExemptGuard>>,
+    /// Why the request was not admitted.
+    pub(super) detour: Option<Notice>,
     course: Course,
-    unsent: Option<Unsent>,
-    tunnel: Option<Offer>,
 }
 
 /// Where the frames come from.
@@ -58,47 +58,43 @@ pub(super) enum Source {
     Cut,
 }
 
-/// How a response comes to its end.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Course {
-    #[default]
-    Finite,
-    /// It is an event stream with no mark, and is ended at the last call.
-    Subscription,
-    /// It is marked, and is ended when it is dismissed.
-    Endless,
-}
-
-/// hyper drops a body once it has queued the last chunk. On HTTP/2 that chunk can then wait on flow
-/// control, unseen. So the chunks share this, and the body leaves its guard and its debt in it.
-type Unsent = Arc<OnceLock<(RequestGuard, Option<Token>)>>;
-
 /// The request.
 impl Exchange {
-    #[inline]
-    pub(super) fn begin<B>(&mut self, request: &http::Request<B>) {
-        self.info.set(request);
-        self.unfollowed = if self.info.is_http1 { FITS_A_SOCKET } else { FITS_A_WINDOW } as usize;
+    /// Ties the exchange to its connection. Only this crate's server gives a request debts.
+    #[inline(always)]
+    pub(super) fn attach(&mut self, owed: Option<Owed>) {
+        let (carrier, unfollowed) = match (owed, self.info.is_http1) {
+            (Some(owed), true) => (Carrier::Served(Served::new(owed)), usize::MAX),
+            (Some(owed), false) => (Carrier::Served(Served::new(owed)), 0),
+            (None, true) => {
+                let stock = Stock::Http1 { sender: Sender::default(), untold: None };
+                (Carrier::Stock(stock), FITS_A_SOCKET as usize)
+            }
+            (None, false) => {
+                (Carrier::Stock(Stock::Http2 { unsent: None }), FITS_A_WINDOW as usize)
+            }
+        };
+        self.carrier.get_or_insert(carrier);
+        self.unfollowed = unfollowed;
     }
 
-    #[inline]
-    fn owe(&mut self, owed: Owed) {
-        self.unfollowed = if self.info.is_http1 { usize::MAX } else { 0 };
-        self.owed.get_or_insert(owed);
+    pub(super) fn make_special(&mut self) -> &mut Extras {
+        self.is_special = true;
+        &mut self.extras
     }
 
-    /// As `owe`, for a request that was not admitted.
-    pub(super) fn owe_unadmitted(&mut self, mut owed: Owed) {
-        // An HTTP/2 client can go on being refused for ever, so that must not keep its connection.
-        let is_refused = !self.info.is_http1 && self.request.guard().is_none();
-        if is_refused || self.extras().exempt.is_some() {
-            owed.excuse(Debt::Exempt);
+    /// Call this while a request that took a detour is pending. Ready if it has to be dropped.
+    pub(super) fn poll_evicted(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.extras.exempt.as_mut().is_some_and(|it| it.is_evicted(cx)) {
+            return Poll::Ready(());
         }
-        self.owe(owed);
-    }
-
-    pub(super) fn extras(&mut self) -> &mut Extras {
-        self.extras.get_or_insert_default()
+        if let (Some(Carrier::Stock(stock)), Some(notice)) =
+            (&mut self.carrier, &self.extras.detour)
+        {
+            stock.tell(notice);
+        }
+        self.request.wait(cx);
+        Poll::Pending
     }
 }
 
@@ -108,67 +104,54 @@ impl Exchange {
     #[inline]
     pub(super) fn is_ordinary_head<B>(&self, response: &Response<B>) -> bool {
         self.request.guard().is_some_and(|guard| guard.status().is_in_service())
-            && self.extras.is_none()
+            && !self.is_special
             && matches!(self.info.kind, Kind::Plain | Kind::Head)
-            && !self.is_retiring()
+            && !matches!(&self.carrier, Some(Carrier::Served(served)) if served.is_retiring())
             && response.extensions().is_empty()
             && response.status() != StatusCode::SWITCHING_PROTOCOLS
             && !answer::is_refusal(response.headers())
     }
 
-    #[inline]
-    fn is_retiring(&self) -> bool {
-        self.owed.as_ref().is_some_and(|owed| owed.response.debts.is(Flag::Retiring))
-    }
-
     /// Adjusts the head of a response, and notes what its body will need.
     pub(super) fn inspect(&mut self, head: &mut Parts, state: &Arc<State>) {
-        let marking = self.extras.as_mut().and_then(|extras| extras.marking.take());
-        let is_marked = endless::is_marked(head, marking);
+        let is_marked = endless::is_marked(head, self.extras.marking.take().as_deref());
         // A layer or a handler further in knows more than this one does.
-        let inner = head.extensions.remove::<Notice>();
-        let own = self.extras.as_ref().and_then(|extras| extras.notice.clone());
+        let (own, inner) = (self.extras.detour.take(), head.extensions.remove::<Notice>());
         if !matches!((&own, &inner), (Some(Notice::Refused), _) | (_, Some(Notice::Refused))) {
             answer::disown_refusal(head);
         }
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS
             || (self.info.kind == Kind::Connect && head.status.is_success());
-        let is_leaving = !state.status().is_in_service() || self.is_retiring();
-        // curl and Node give up on an upload at a response that closes, and report success.
-        let is_uploading = self.owed.as_ref().is_some_and(Owed::is_uploading);
-        answer::send_away(head, &self.info, is_leaving && !is_upgrade && !is_uploading);
-
         let notice = if is_upgrade {
             Some(self.upgrade(head, inner, is_marked))
         } else if is_marked || matches!(inner, Some(Notice::Endless)) {
+            self.make_special().course = Course::Endless;
             // An inner notice means that the stream is being ended further in.
             if !matches!(inner, Some(Notice::Endless)) {
-                self.extras().ending = Some(Ending::when_dismissed(state, head));
+                self.extras.ending = Some(Ending::when_dismissed(state, head));
             }
-            let expires_at = self.owed.as_ref().and_then(|owed| owed.response.debts.expires_at);
-            if let (Some(at), Some(Expiry(expiry))) = (expires_at, head.extensions.get()) {
-                expiry.get_or_init(|| at);
-            }
-            self.set_course(Course::Endless, Debt::Endless);
             Some(Notice::Endless)
         } else if own.is_none() && self.info.kind == Kind::Subscribe && endless::is_events(head) {
-            self.extras().ending = Some(Ending::at_last_call(state, &head.headers));
-            self.set_course(Course::Subscription, Debt::Subscription);
+            self.make_special().course = Course::Subscription;
+            self.extras.ending = Some(Ending::at_last_call(state, &head.headers));
             None
         } else {
             own
         };
-        if let Some(notice) = notice.filter(|_| self.owed.is_none()) {
-            head.extensions.insert(notice.clone());
-            self.extras().notice = Some(notice);
+        let mut closes = !state.status().is_in_service();
+        match (&mut self.carrier, notice) {
+            (Some(Carrier::Served(served)), _) => {
+                closes = served.closes(closes);
+                served.begin_body(head, self.extras.course);
+            }
+            (Some(Carrier::Stock(stock)), Some(notice)) => {
+                head.extensions.insert(notice.clone());
+                stock.tell_later(notice);
+                self.is_special = true;
+            }
+            _ => {}
         }
-    }
-
-    fn set_course(&mut self, course: Course, debt: Debt) {
-        self.extras().course = course;
-        if let Some(owed) = &mut self.owed {
-            owed.excuse(debt);
-        }
+        answer::send_away(head, &self.info, closes && !is_upgrade);
     }
 
     /// Passes the request's guard to the connection, which carries on with another protocol.
@@ -178,23 +161,11 @@ impl Exchange {
             Some(Notice::Upgraded(Some(inner))) => Some(inner),
             _ => own,
         };
-        match self.owed.as_ref().map(|owed| &owed.response.debts) {
-            Some(debts) if self.info.is_http1 => {
-                let is_websocket =
-                    |to: &HeaderValue| to.as_bytes().eq_ignore_ascii_case(b"websocket");
-                *debts.upgrade.lock() = Some(Box::new(Upgrade {
-                    guard: guard.clone(),
-                    name: self.request.name(),
-                    is_websocket: head.headers.get(header::UPGRADE).is_some_and(is_websocket),
-                    is_endless,
-                }));
-                debts.set(Flag::Upgrading);
-            }
-            Some(debts) => {
-                let offer = Offer::new(debts, guard.clone(), is_endless);
-                self.extras().tunnel = Some(offer);
-            }
-            None => {}
+        if let Some(Carrier::Served(served)) = &mut self.carrier {
+            let is_websocket = |to: &HeaderValue| to.as_bytes().eq_ignore_ascii_case(b"websocket");
+            let is_websocket = head.headers.get(header::UPGRADE).is_some_and(is_websocket);
+            let (guard, name) = (guard.clone(), self.request.name());
+            served.upgrade(Upgrade { guard, name, is_websocket, is_endless }, self.info.is_http1);
         }
         Notice::Upgraded(guard)
     }
@@ -208,7 +179,7 @@ impl Exchange {
         // On HTTP/2 a body that fails resets the stream, which is how that protocol gives up.
         let is_reset = !self.info.is_http1 && !text.is_empty();
         let source = if is_reset { Source::Cut } else { Source::Other(BoxBody::text(text)) };
-        self.extras = Some(Box::new(Extras { source, ..Extras::default() }));
+        *self.make_special() = Extras { source, ..Extras::default() };
         self.request.release();
         head
     }
@@ -218,7 +189,11 @@ impl Exchange {
 impl Exchange {
     #[inline]
     pub(super) fn is_ordinary_body(&self) -> bool {
-        self.extras.is_none() && !self.request.is_stopping()
+        !self.is_special && !self.request.is_stopping()
+    }
+
+    pub(super) fn source(&self) -> &Source {
+        &self.extras.source
     }
 
     /// Polls the body, whose frames `inner` gives unless they come from elsewhere. Returns `None` if
@@ -228,11 +203,13 @@ impl Exchange {
         cx: &mut Context<'_>,
         inner: &mut dyn FnMut(&mut Context<'_>) -> Polled,
     ) -> Option<Polled> {
-        self.post_notice();
+        if let Some(Carrier::Stock(stock)) = &mut self.carrier {
+            stock.tell_untold();
+        }
         let is_cut = self.request.is_cut();
-        let Extras { source, ending, exempt, .. } = self.extras();
+        let Extras { source, ending, exempt, .. } = self.make_special();
         // A stream that is between two messages can still end properly.
-        if is_cut && !ending.as_ref().is_some_and(Ending::is_between_messages) {
+        if is_cut && !ending.as_ref().is_some_and(|it| it.is_between_messages()) {
             return None;
         }
         let mut poll = |cx: &mut Context<'_>| match source {
@@ -246,9 +223,7 @@ impl Exchange {
             None => poll(cx),
         };
         match &mut polled {
-            Poll::Pending
-                if is_cut || exempt.as_mut().is_some_and(|it| it.poll_evicted(cx).is_ready()) =>
-            {
+            Poll::Pending if is_cut || exempt.as_mut().is_some_and(|it| it.is_evicted(cx)) => {
                 return None;
             }
             Poll::Pending => self.request.wait(cx),
@@ -278,16 +253,15 @@ impl Exchange {
     #[inline(never)]
     fn follow(&mut self, chunk: &mut Bytes) {
         self.unfollowed = 0;
-        let course = self.extras.as_ref().map_or(Course::Finite, |extras| extras.course);
-        match &self.owed {
-            // A body with extras tells a stock connection when it has ended.
-            _ if self.info.is_http1 => _ = self.extras(),
-            // What a subscription's chunks are owed is known only at its end.
-            Some(owed) if course != Course::Subscription => {
-                attach(chunk, owed.response.for_chunk())
+        match &mut self.carrier {
+            Some(Carrier::Served(served)) if !self.info.is_http1 => {
+                served.follow(chunk, self.extras.course);
             }
-            _ if self.info.is_detached => {}
-            _ => attach(chunk, self.extras().unsent.get_or_insert_default().clone()),
+            Some(Carrier::Stock(stock)) => {
+                stock.follow(chunk);
+                self.is_special = true;
+            }
+            _ => {}
         }
     }
 
@@ -295,119 +269,72 @@ impl Exchange {
     #[cold]
     pub(super) fn end_body(&mut self, error: Option<&BoxError>) {
         // After an error it must not say that it has ended, or a server would take it for whole.
-        self.extras().source = if error.is_some() { Source::Cut } else { Source::Inner };
-        // A layer further in may have cut it.
-        if error.is_some_and(|error| error_chain(&**error).take(8).any(|error| error.is::<Cut>())) {
-            self.break_connection();
+        self.make_special().source = if error.is_some() { Source::Cut } else { Source::Inner };
+        // A layer further in may have cut it. That one has told a stock connection itself.
+        if let (Some(Carrier::Served(served)), Some(error)) = (&self.carrier, error)
+            && self.info.is_http1
+            && error_chain(&**error).any(|error| error.is::<Cut>())
+        {
+            served.break_connection();
         }
         self.release();
     }
 
     pub(super) fn cut_body(&mut self) -> Polled {
-        let extras = self.extras();
-        extras.source = Source::Cut;
-        extras.ending = None;
-        extras.notice = Some(Notice::Cut);
-        self.break_connection();
-        let is_unmarked = self.extras().course == Course::Finite;
-        if is_unmarked && self.info.grpc.is_some() {
+        self.extras.source = Source::Cut;
+        self.extras.ending = None;
+        match &mut self.carrier {
+            Some(Carrier::Served(served)) if self.info.is_http1 => served.break_connection(),
+            Some(Carrier::Stock(stock)) => stock.tell_later(Notice::Cut),
+            _ => {}
+        }
+        if self.extras.course == Course::Finite && self.info.grpc.is_some() {
             self.request.record_unmarked();
         }
         self.release();
         if self.info.grpc != Some(Grpc::Native) {
             return Poll::Ready(Some(Err(Cut::new().into())));
         }
-        self.extras = None;
+        self.extras = Extras::default();
         Poll::Ready(Some(Ok(Grpc::cut_trailers())))
     }
 
-    fn break_connection(&self) {
-        if let Some(owed) = self.owed.as_ref().filter(|_| self.info.is_http1) {
-            owed.response.debts.set(Flag::Broken);
-        }
-    }
-
-    /// Only a stock HTTP/1 connection has an inbox that the layer can find.
-    pub(super) fn post(&self, notice: &Notice) {
-        if self.info.is_http1 && self.owed.is_none() && !self.info.is_detached {
-            super::notice::post(notice);
-        }
-    }
-
-    fn post_notice(&mut self) {
-        if let Some(notice) = self.extras.as_mut().and_then(|extras| extras.notice.take()) {
-            self.post(&notice);
-        }
-    }
-
     /// Records what became of the request, and stops counting it unless chunks have yet to be sent.
-    fn release(&mut self) {
-        self.post_notice();
-        let status = self.request.guard().map(|guard| guard.status());
-        match std::mem::take(&mut self.extras().course) {
-            Course::Finite => {}
-            Course::Endless if status.is_some_and(|status| status.reached(Phase::Closing)) => {
-                self.request.mark(Event::Dismissed);
-            }
-            Course::Endless => self.request.mark(Event::Finished),
-            Course::Subscription if status.is_some_and(Status::has_last_call) => {
-                self.post(&Notice::Endless);
-                self.request.record_unmarked();
-                self.request.mark(Event::Dismissed);
-            }
-            // It has ended by itself, so its client is owed all of it.
-            Course::Subscription => {
-                if let Some(owed) = &mut self.owed {
-                    owed.response.change_to(Debt::Request);
-                }
-            }
-        }
-        self.post(&Notice::Ended);
-        self.info.is_detached = true;
-        if let Some(unsent) = self.extras().unsent.take() {
-            let token = self.owed.as_ref().map(|owed| owed.response.for_chunk());
-            let request = if token.is_some() {
-                RequestGuard::default()
-            } else {
-                std::mem::take(&mut self.request)
-            };
-            unsent.get_or_init(|| (request, token));
-        }
-        self.request.release();
-    }
-
-    /// Ends the exchange, and leaves it ready for another request. The debt lasts until now, because
-    /// hyper queues the end of an HTTP/2 stream after the body has ended.
-    #[inline]
-    fn reset(&mut self) {
-        if self.extras.is_some() {
-            self.reset_extras();
-        }
-        self.request.release();
-        self.owed = None;
-    }
-
     #[cold]
-    fn reset_extras(&mut self) {
-        self.release();
-        self.extras = None;
-    }
-}
-
-/// Makes `owner` live for as long as any part of `chunk` does.
-fn attach<T: Send + 'static>(chunk: &mut Bytes, owner: T) {
-    struct Owned<T> {
-        chunk: Bytes,
-        _owner: T,
-    }
-
-    impl<T> AsRef<[u8]> for Owned<T> {
-        fn as_ref(&self) -> &[u8] {
-            &self.chunk
+    fn release(&mut self) {
+        let course = std::mem::take(&mut self.extras.course);
+        let is_dismissed = self.request.guard().is_some_and(|guard| match course {
+            Course::Finite => false,
+            Course::Subscription => guard.status().has_last_call(),
+            Course::Endless => guard.status().reached(Phase::Closing),
+        });
+        if is_dismissed && course == Course::Subscription {
+            self.request.record_unmarked();
         }
+        if is_dismissed || course == Course::Endless {
+            self.request.mark(if is_dismissed { Event::Dismissed } else { Event::Finished });
+        }
+        match &mut self.carrier {
+            Some(Carrier::Served(served)) => served.end_body(course, is_dismissed),
+            Some(Carrier::Stock(stock)) => {
+                stock.end_body(course, is_dismissed, &mut self.request);
+                self.carrier = None;
+            }
+            None => {}
+        }
+        self.request.release();
     }
 
-    *chunk = Bytes::from_owner(Owned { chunk: std::mem::take(chunk), _owner: owner });
+    /// Ends the exchange, and leaves it ready for another request.
+    #[inline]
+    pub(super) fn reset(&mut self) {
+        if self.is_special {
+            self.release();
+            (self.is_special, self.extras) = Default::default();
+        }
+        self.request.release();
+        self.carrier = None;
+    }
 }
 
 /// Stands for an exempt request. Nothing waits for it, so a stock connection can have it dropped
@@ -423,80 +350,7 @@ impl ExemptGuard {
         Self { _link: Link::new(state, LinkKind::Exempt), evicted }
     }
 
-    pub(super) fn poll_evicted(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        std::pin::Pin::new(&mut self.evicted).poll(cx)
-    }
-}
-
-/// A thread keeps this many boxes, which is about 32 KiB. A burst past it allocates.
-const KEPT: usize = 256;
-
-thread_local! {
-    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
-    static FREE: RefCell<Vec<Box<Exchange>>> = const { RefCell::new(Vec::new()) };
-}
-
-/// An exchange, or none. It lies out of line, so that futures and bodies are cheap to move, and its
-/// box is reused, so that a request allocates nothing. It ends when this is dropped.
-#[derive(Default)]
-pub(crate) struct Pooled(Option<Box<Exchange>>);
-
-impl Pooled {
-    /// Gets an exchange, and has `begin` fill it in where it lies.
-    #[inline]
-    pub(super) fn new(begin: impl FnOnce(&mut Exchange)) -> Self {
-        let reused = FREE.try_with(|free| free.borrow_mut().pop()).ok().flatten();
-        let mut exchange = reused.unwrap_or_else(allocate);
-        begin(&mut exchange);
-        Self(Some(exchange))
-    }
-
-    /// An exchange that counts for nothing, and tells no connection anything.
-    pub(crate) fn detached() -> Self {
-        Self::new(|exchange| {
-            exchange.info = RequestInfo { is_detached: true, ..RequestInfo::default() };
-        })
-    }
-
-    /// Has the exchange answer to a connection of this crate's server.
-    #[inline]
-    pub(crate) fn owe(&mut self, owed: Owed) {
-        if let Some(exchange) = &mut self.0 {
-            exchange.owe(owed);
-        }
-    }
-
-    #[inline]
-    pub(super) fn get(&self) -> Option<&Exchange> {
-        self.0.as_deref()
-    }
-
-    #[inline]
-    pub(super) fn get_mut(&mut self) -> Option<&mut Exchange> {
-        self.0.as_deref_mut()
-    }
-}
-
-#[cold]
-fn allocate() -> Box<Exchange> {
-    Box::default()
-}
-
-fn recycle(mut exchange: Box<Exchange>) {
-    exchange.reset();
-    let _ = FREE.try_with(|free| {
-        let mut free = free.borrow_mut();
-        if free.len() < KEPT {
-            free.push(exchange);
-        }
-    });
-}
-
-impl Drop for Pooled {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(exchange) = self.0.take() {
-            recycle(exchange);
-        }
+    fn is_evicted(&mut self, cx: &mut Context<'_>) -> bool {
+        std::pin::Pin::new(&mut self.evicted).poll(cx).is_ready()
     }
 }

@@ -28,7 +28,7 @@
 //! the inner service's while serving, so under another server a saturated limit delays the probes
 //! too. Shed load, or serve the [`Probe`]s on another port, if that could get the instance restarted.
 
-// An ordinary request crosses `service`, `exchange` and `body`.
+// From the bottom up: the parts, `served` and `stock`, `exchange`, `pool`, `body`, and `service`.
 mod answer;
 mod body;
 pub(crate) mod debts;
@@ -40,30 +40,32 @@ mod framing;
 mod grpc;
 #[cfg(feature = "tonic")]
 mod health;
-#[cfg(feature = "net")]
 mod inbox;
 mod layer;
-mod notice;
+mod pool;
 mod probes;
 mod question;
 mod refusal;
 mod request;
+mod served;
 mod service;
+mod stock;
 
 pub(crate) use self::answer::{BoxBody, plain_text};
 pub use self::answer::{TextBody, is_refusal};
 pub use self::body::ResponseBody;
 pub use self::endless::Endless;
-pub(crate) use self::exchange::{FITS_A_WINDOW, Pooled};
 pub(crate) use self::grpc::Grpc;
 #[cfg(feature = "tonic")]
 pub use self::health::grpc_health;
 #[cfg(feature = "net")]
 pub(crate) use self::inbox::Inbox;
+pub(crate) use self::inbox::Notice;
 pub use self::layer::{DrainLayer, Exempt, NoExemptions};
-pub(crate) use self::notice::Notice;
+pub(crate) use self::pool::Pooled;
 pub use self::probes::Probe;
 pub(crate) use self::probes::answer_reads;
 pub use self::refusal::{Fallback, Refuse, RejectWith, Unavailable};
 pub(crate) use self::service::Answer;
 pub use self::service::{DrainService, ResponseFuture};
+pub(crate) use self::stock::FITS_A_WINDOW;

@@ -28,8 +28,6 @@ pub(super) struct RequestInfo {
     pub(super) grpc: Option<Grpc>,
     /// The request came through Envoy after the signal.
     pub(super) tells_envoy: bool,
-    /// The exchange has nothing to tell a connection, because it has ended or lies in a handler.
-    pub(super) is_detached: bool,
 }
 
 impl RequestInfo {
@@ -40,7 +38,6 @@ impl RequestInfo {
         self.kind = Kind::Plain;
         self.grpc = None;
         self.tells_envoy = false;
-        self.is_detached = false;
         match *request.method() {
             Method::GET if accepts_events(request.headers()) => self.kind = Kind::Subscribe,
             Method::POST => self.grpc = Grpc::of(request.headers()),

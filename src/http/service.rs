@@ -14,12 +14,13 @@ use tower_service::Service;
 
 use super::answer::{self, BoxBody};
 use super::body::ResponseBody;
-use super::debts::Owed;
+use super::debts::{Debt, Owed};
 use super::endless::IsEndless;
-use super::exchange::{Exchange, ExemptGuard, Pooled, Source};
+use super::exchange::{Exchange, ExemptGuard, Source};
 use super::grpc;
+use super::inbox::Notice;
 use super::layer::{DrainLayer, Exempt, NoExemptions};
-use super::notice::Notice;
+use super::pool::Pooled;
 use super::probes::{self, Prober, Seen, Which};
 use super::question::Question;
 use super::refusal::{Refusal, Refuse, Routed, Unavailable};
@@ -64,7 +65,7 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
         match self.admit(&mut request) {
-            Ok(exchange) => ResponseFuture::admitted(exchange, &mut self.inner, request),
+            Ok(exchange) => ResponseFuture::admitted(exchange.on(None), &mut self.inner, request),
             Err(detour) => self.divert(detour, request, None),
         }
     }
@@ -107,7 +108,7 @@ impl<S, R, E> DrainService<S, R, E> {
         let guard = if is_scrape { gate.admit_aside() } else { gate.admit() };
         let guard = guard.map_err(|_| Detour::Refused)?;
         Ok(Pooled::new(|exchange| {
-            exchange.begin(request);
+            exchange.info.set(request);
             exchange.request.begin(guard, request.method(), path);
             if is_followed || settings.is_endless.is_some() {
                 self.prepare(exchange, request);
@@ -153,8 +154,8 @@ impl<S, R, E> DrainService<S, R, E> {
         let always: IsEndless = |_, _, _| true;
         let is_endless = if is_watch { Some(always) } else { self.layer.settings.is_endless };
         if let Some(test) = is_endless {
-            exchange.extras().marking =
-                Some((test, request.method().clone(), request.uri().clone()));
+            exchange.make_special().marking =
+                Some(Box::new((test, request.method().clone(), request.uri().clone())));
         }
     }
 
@@ -164,7 +165,7 @@ impl<S, R, E> DrainService<S, R, E> {
         &mut self,
         detour: Detour,
         request: Request<B>,
-        owed: Option<Owed>,
+        mut owed: Option<Owed>,
     ) -> ResponseFuture<S, B>
     where
         S: Service<Request<B>> + Clone,
@@ -172,7 +173,7 @@ impl<S, R, E> DrainService<S, R, E> {
     {
         let state = self.layer.gate.state().clone();
         let mut pooled = Pooled::new(|exchange| {
-            exchange.begin(&request);
+            exchange.info.set(&request);
             self.prepare(exchange, &request);
         });
         let exchange = pooled.get_mut().expect("it is new");
@@ -181,14 +182,17 @@ impl<S, R, E> DrainService<S, R, E> {
             Detour::Exempt => Answer::Called(Box::pin(Oneshot::new(self.take_inner(), request))),
             Detour::Refused => self.refuse(request, exchange),
         };
-        if let Answer::Called(_) | Answer::Asked(_) = answer {
-            exchange.extras().notice = Some(Notice::Exempt);
-            exchange.extras().exempt = Some(ExemptGuard::new(&state));
+        let is_exempt = matches!(answer, Answer::Called(_) | Answer::Asked(_));
+        if is_exempt {
+            exchange.make_special().detour = Some(Notice::Exempt);
+            exchange.make_special().exempt = Some(Box::new(ExemptGuard::new(&state)));
         }
-        if let Some(owed) = owed {
-            exchange.owe_unadmitted(owed);
+        // An HTTP/2 client can go on being refused for ever, so that must not keep its connection.
+        let is_refused = !exchange.info.is_http1 && exchange.request.guard().is_none();
+        if let Some(owed) = owed.as_mut().filter(|_| is_exempt || is_refused) {
+            owed.excuse(Debt::Exempt);
         }
-        ResponseFuture::other(pooled, answer, &state)
+        ResponseFuture::other(pooled.on(owed), answer, &state)
     }
 
     /// Takes the inner service and leaves a clone, because the one that was polled may have a place
@@ -241,11 +245,11 @@ impl<S, R, E> DrainService<S, R, E> {
         S: Service<Request<B>>,
         R: Refuse<B>,
     {
-        exchange.extras().notice = Some(Notice::Refused);
+        exchange.make_special().detour = Some(Notice::Refused);
         let (method, uri) = (request.method().clone(), request.uri().clone());
         match self.layer.refusal.refuse(request) {
             Refusal::Answer(mut response) => {
-                exchange.extras().marking = None;
+                exchange.make_special().marking = None;
                 answer::mark_refused(response.headers_mut());
                 Answer::Ready(response)
             }
@@ -377,14 +381,7 @@ where
         };
         let (answer, state) = &mut **other;
         let Poll::Ready(response) = answer.poll(cx, exchange, state)? else {
-            if exchange.extras().exempt.as_mut().is_some_and(|it| it.poll_evicted(cx).is_ready()) {
-                return Poll::Ready(Ok(self.cut()));
-            }
-            if let Some(notice) = exchange.extras().notice.clone() {
-                exchange.post(&notice);
-            }
-            exchange.request.wait(cx);
-            return Poll::Pending;
+            return exchange.poll_evicted(cx).map(|()| Ok(self.cut()));
         };
         let (mut head, inner) = response.into_parts();
         exchange.inspect(&mut head, state);
@@ -426,7 +423,7 @@ where
         };
         Poll::Ready(Ok(foreign.map(|body| {
             if wants_body {
-                exchange.extras().source = Source::Other(body);
+                exchange.make_special().source = Source::Other(body);
             }
             None
         })))

@@ -18,14 +18,12 @@ use super::lifecycle::Limits;
 use super::listen::{Endpoint, Serving};
 use super::protocols::Protocols;
 use super::service::Body;
+use crate::budget::LONGEST;
 use crate::drain::describe_panic;
 use crate::http::{DrainLayer, Exempt, NoExemptions, Refuse, Unavailable};
 use crate::shutdown::SetupError;
 use crate::socket::timeouts::{HANDSHAKE_TIMEOUT, HEAD_TIMEOUT};
 use crate::{BoxError, Drain, Shutdown};
-
-/// Longer times are mistakes, and would come near overflowing an `Instant`.
-const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// Serves HTTP/1, HTTP/2, WebSockets and gRPC, and loses no request when its drain stops.
 ///

@@ -69,11 +69,10 @@ impl<S: App, R: Refuse<Body>, E: Exempt<Body>> hyper::service::Service<Request<I
             _ => None,
         };
         let owed = Owed { response: Token::new(&inner.wire.debts, Debt::Request), upload };
-        let mut exchange = match inner.service.admit(&mut request) {
-            Ok(exchange) => exchange,
+        let exchange = match inner.service.admit(&mut request) {
+            Ok(exchange) => exchange.on(Some(owed)),
             Err(detour) => return inner.service.divert(detour, request, Some(owed)),
         };
-        exchange.owe(owed);
         #[cfg(feature = "tonic")]
         if let Some(call) = grpc.filter(super::grpc::Call::needs_watching::<S::Error>) {
             let answer =

@@ -19,8 +19,6 @@ pub(super) const RENEWALS_PER_LEASE: u32 = 3;
 pub(super) const QUEUE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A queue is gone for good once every try has said so for this long.
 const GONE_FOR_GOOD: Duration = Duration::from_secs(10);
-/// A chain of causes can be a cycle, so only this many are read.
-const MAX_CAUSES: usize = 16;
 
 pub(super) const NO_ANSWER: &str = "the queue did not answer in time";
 
@@ -251,5 +249,5 @@ pub(super) async fn answered<T>(
 
 /// Finds an `E` among the error and its causes.
 pub(super) fn cause<E: Error + 'static>(error: &BoxError) -> Option<&E> {
-    error_chain(&**error).take(MAX_CAUSES).find_map(|cause| cause.downcast_ref())
+    error_chain(&**error).find_map(|cause| cause.downcast_ref())
 }
