@@ -3,39 +3,27 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::client::{Client, Connection, Failure, Outcome};
+use crate::answer::{Failure, SlowReader};
+use crate::client::Client;
+use crate::dial::Connection;
+use crate::record::{Exchange, Idle};
 
 /// The shortest time between two requests to one URL.
 const PACE: Duration = Duration::from_millis(10);
 
-#[derive(Debug)]
-pub struct Exchange {
-    pub path: String,
-    pub began: Instant,
-    pub ended: Instant,
-    pub outcome: Outcome,
-}
+/// How long a URL has to go without getting much quicker. It also parts the ages of the two parked connections.
+const WARM_UP: Duration = Duration::from_millis(1250);
 
-pub fn answered(exchanges: &[Exchange]) -> usize {
-    exchanges.iter().filter(|exchange| exchange.outcome.is_ok()).count()
-}
+/// A URL that has not answered for this long has a request in flight that will meet the signal.
+const SLOW: Duration = Duration::from_millis(500);
 
-/// The traffic to one URL.
-pub struct Lane {
-    client: Client,
-    concurrency: u32,
-    /// How long the traffic is meant to last. The requests to a slower URL are spread over that time.
-    span: Duration,
-    /// These stay open until the run is over, as they do in a balancer's pool.
-    idle: Vec<Connection>,
-    in_flight: JoinSet<(Exchange, Option<Connection>)>,
-    latency: Duration,
-    log: Vec<Exchange>,
-}
+/// Each URL gets one more request this close to the end, since the latest is the likeliest to be lost.
+pub const LAST_CALL: Duration = Duration::from_millis(150);
 
 /// What the run tells its lanes.
 #[derive(Clone, Default)]
@@ -45,74 +33,177 @@ pub struct Orders {
     pub give_up: CancellationToken,
 }
 
+/// What a lane tells the run.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stage {
+    Warming,
+    /// A request failed in the warm-up.
+    Failed(String, Failure),
+    Flowing,
+    /// All is sent and answered, but for a body that is left unread.
+    Answered,
+}
+
+/// A connection between two requests.
+pub struct Kept {
+    connection: Connection,
+    since: Instant,
+}
+
+impl From<Kept> for Idle {
+    fn from(kept: Kept) -> Self {
+        Self { since: kept.since, end: kept.connection.end() }
+    }
+}
+
+/// The traffic to one URL.
+pub struct Lane {
+    client: Client,
+    concurrency: u32,
+    reader: Option<Arc<SlowReader>>,
+    stage: watch::Sender<Stage>,
+    in_flight: JoinSet<Ended>,
+    pool: Vec<Kept>,
+    /// These are not used again, and stay open as those at the bottom of a balancer's pool do.
+    /// One is from the first answer and one from the end of the warm-up. The service has closed the others.
+    parked: Vec<Kept>,
+    latency: Duration,
+    quickest: Duration,
+    last_answer: Instant,
+    warm_at: Instant,
+    log: Vec<Exchange>,
+}
+
+struct Ended {
+    exchange: Exchange,
+    /// Every other request is on a connection that is meant to be kept.
+    is_pooled: bool,
+    connection: Option<Connection>,
+}
+
 impl Lane {
     /// Starts from the URL's first good answer.
     pub fn new(
         client: Client,
         concurrency: u32,
-        span: Duration,
-        first: (Exchange, Option<Connection>),
+        reader: Option<SlowReader>,
+        (first, connection): (Exchange, Option<Connection>),
     ) -> Self {
-        let mut lane = Self {
+        let (since, latency) = (first.ended, first.ended - first.began);
+        Self {
             client,
             concurrency,
-            span,
-            idle: Vec::new(),
+            reader: reader.map(Arc::new),
+            stage: watch::Sender::new(Stage::Warming),
             in_flight: JoinSet::new(),
-            latency: Duration::ZERO,
-            log: Vec::new(),
-        };
-        lane.record(first);
-        lane
+            pool: Vec::new(),
+            parked: connection.map(|connection| Kept { connection, since }).into_iter().collect(),
+            latency,
+            quickest: latency,
+            last_answer: since,
+            warm_at: Instant::now() + WARM_UP,
+            log: vec![first],
+        }
     }
 
-    /// Returns the log once every request has ended, and the connections that are still open.
-    pub async fn run(mut self, orders: Orders) -> (Vec<Exchange>, Vec<Connection>) {
-        let mut last = Instant::now();
-        let mut reuse = true;
-        // The clock is read before each request, so none is sent late after a pause of this process.
-        while orders.last_send.get().is_none_or(|&end| Instant::now() < end) {
+    pub fn stage(&self) -> watch::Receiver<Stage> {
+        self.stage.subscribe()
+    }
+
+    /// Returns the log once every request has ended, and the connections that were kept.
+    pub async fn run(mut self, orders: Orders) -> (Vec<Exchange>, Vec<Kept>) {
+        let (mut last, mut is_pooled, mut has_sent_last) = (None, false, false);
+        loop {
             while let Some(Ok(ended)) = self.in_flight.try_join_next() {
                 self.record(ended);
             }
-            let gap = self.latency.min(self.span) / self.concurrency;
-            if self.in_flight.len() < self.concurrency as usize && last.elapsed() >= gap {
-                last = Instant::now();
-                self.send(reuse, orders.give_up.clone());
-                reuse = !reuse;
+            // The clock is read before each request, so none is sent late after a pause of this process.
+            let now = Instant::now();
+            let left = orders.last_send.get().map_or(Duration::MAX, |&end| end - now);
+            if left.is_zero() && self.unanswered() == 0 {
+                break;
+            }
+            // The service's own latency sets the pace, so a slow one is not swamped.
+            let gap = self.latency / self.concurrency;
+            let is_due = self.unanswered() < self.concurrency as usize
+                && last.is_none_or(|last| now >= last + gap);
+            if !left.is_zero() && (is_due || (left <= LAST_CALL && !has_sent_last)) {
+                self.send(is_pooled, orders.give_up.clone());
+                (last, is_pooled, has_sent_last) = (Some(now), !is_pooled, left <= LAST_CALL);
+            }
+            if now >= self.warm_at && self.unanswered() > 0 && now >= self.last_answer + SLOW {
+                self.end_warm_up(Stage::Flowing);
             }
             sleep(PACE).await;
         }
+        self.stage.send_replace(Stage::Answered);
         while let Some(Ok(ended)) = self.in_flight.join_next().await {
             self.record(ended);
         }
-        (self.log, self.idle)
+        self.parked.append(&mut self.pool);
+        (self.log, self.parked)
     }
 
-    fn send(&mut self, reuse: bool, give_up: CancellationToken) {
-        let kept = if reuse { self.idle.pop() } else { None };
+    fn unanswered(&self) -> usize {
+        let is_paused = self.reader.as_ref().is_some_and(|reader| reader.is_paused());
+        self.in_flight.len() - usize::from(is_paused)
+    }
+
+    fn send(&mut self, is_pooled: bool, give_up: CancellationToken) {
+        self.parked.extend(self.pool.extract_if(.., |kept| kept.connection.end().is_some()));
+        let kept = if is_pooled { self.pool.pop().map(|kept| kept.connection) } else { None };
+        // The kernel has given a used connection so large a buffer that a pause would hold up little.
+        let reader = self.reader.clone().filter(|_| kept.is_none());
         let client = self.client.clone();
         self.in_flight.spawn(async move {
-            let (exchange, connection) = timed(&client, kept, &give_up).await;
-            (exchange, connection.filter(|_| reuse))
+            let (exchange, connection) = timed(&client, kept, reader.as_deref(), &give_up).await;
+            Ended { exchange, is_pooled, connection }
         });
     }
 
-    fn record(&mut self, (exchange, connection): (Exchange, Option<Connection>)) {
-        self.latency = exchange.ended - exchange.began;
-        self.idle.extend(connection);
+    fn record(&mut self, Ended { exchange, is_pooled, connection }: Ended) {
+        match &exchange.outcome {
+            Ok(answer) if answer.was_paused => {}
+            Ok(_) => self.learn_latency(&exchange),
+            Err(failure) => _ = self.end_warm_up(Stage::Failed(exchange.path(), failure.clone())),
+        }
+        if is_pooled {
+            let ends_warm_up = exchange.ended >= self.warm_at && self.end_warm_up(Stage::Flowing);
+            let place = if ends_warm_up { &mut self.parked } else { &mut self.pool };
+            place.extend(connection.map(|connection| Kept { connection, since: exchange.ended }));
+        }
         self.log.push(exchange);
+    }
+
+    fn learn_latency(&mut self, exchange: &Exchange) {
+        (self.latency, self.last_answer) = (exchange.ended - exchange.began, exchange.ended);
+        // A cold service gets quicker, as it compiles its code and fills its caches.
+        if self.latency * 2 + PACE * 10 < self.quickest {
+            self.warm_at = exchange.ended + WARM_UP;
+        }
+        self.quickest = self.quickest.min(self.latency);
+    }
+
+    /// Returns whether the warm-up had lasted until now.
+    fn end_warm_up(&self, next: Stage) -> bool {
+        let was_warming = *self.stage.borrow() == Stage::Warming;
+        if was_warming {
+            self.stage.send_replace(next);
+        }
+        was_warming
     }
 }
 
 pub async fn timed(
     client: &Client,
     kept: Option<Connection>,
+    reader: Option<&SlowReader>,
     give_up: &CancellationToken,
 ) -> (Exchange, Option<Connection>) {
     let began = Instant::now();
-    let answer = give_up.run_until_cancelled(client.exchange(kept)).await;
-    let unanswered = || Failure::NoAnswer("still waiting after the exit".to_owned());
+    let answer = give_up.run_until_cancelled(client.exchange(kept, reader)).await;
+    let unanswered = || Failure::NoAnswer("still waiting at the end of the run".to_owned());
     let (outcome, connection) = answer.unwrap_or_else(|| (Err(unanswered()), None));
-    (Exchange { path: client.target.path(), began, ended: Instant::now(), outcome }, connection)
+    let request = client.request.clone();
+    (Exchange { request, began, ended: Instant::now(), outcome }, connection)
 }

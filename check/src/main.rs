@@ -1,33 +1,58 @@
-//! `drain-check` starts a service, stops it under traffic as a deploy would, and says what was lost.
+//! `drain-check` stops a service under traffic as a deploy would, or watches a real deploy, and says what was lost.
 
 #[cfg(not(unix))]
 compile_error!("drain-check stops a service with signals, so it needs Unix");
 
-mod balancer;
-mod client;
-mod held;
-mod options;
+// The modules are in layers. Each imports only from the layers above its own.
+
 mod orphans;
+mod progress;
+mod text;
+mod tls;
+
 mod output;
+mod target;
+
 mod parse;
+mod request;
+
+mod answer;
+mod options;
+
+mod dial;
+
+mod client;
+mod record;
+
+mod balancer;
+mod findings;
+mod held;
 mod probe;
 mod process;
-mod report;
-mod run;
+mod timeline;
+
+mod notes;
+mod shell;
 mod start;
-mod target;
+
+mod traffic;
 mod verdict;
+
+mod deploy;
+mod report;
+mod stop;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use clap::Parser;
 use futures_util::future::select_all;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::dial::Dialer;
 use crate::options::Options;
 use crate::orphans::Orphans;
 use crate::output::Output;
+use crate::progress::Progress;
 use crate::report::Reporter;
 use crate::verdict::Verdict;
 
@@ -36,16 +61,16 @@ const NO_VERDICT: u8 = 2;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let options = Options::parse();
+    let (options, checked) = Options::read(std::env::args_os());
     let reporter = Reporter::new(&options);
-    let orphans = Orphans::adopt();
+    let orphans = if options.during.is_some() { Orphans::default() } else { Orphans::adopt() };
     let output = Output::default();
 
     let result = tokio::select! {
         // The handlers must be in place before the service starts.
         biased;
         error = interrupted() => error,
-        result = check(&options, &reporter, &orphans, &output) => result,
+        result = async { checked?; check(&options, &reporter, &orphans, &output).await } => result,
     };
     orphans.kill();
     result.unwrap_or_else(|error| {
@@ -60,16 +85,34 @@ async fn check(
     orphans: &Orphans,
     output: &Output,
 ) -> Result<ExitCode> {
-    options.validate()?;
+    let dialer = Dialer::new(options)?;
+    let progress = Progress { is_shown: !options.json };
     let mut verdicts = Vec::new();
     for number in 1..=options.runs {
-        let record = run::run(options, reporter, orphans, output).await?;
-        let verdict = Verdict::new(number, &record, options);
+        if let Some(script) = &options.fill {
+            progress
+                .during("running --fill", shell::fill(script, options.timeout, orphans))
+                .await?;
+        }
+        let record = match &options.during {
+            Some(script) => deploy::run(script, options, &dialer, &progress).await?,
+            None => stop::run(options, &dialer, &progress, orphans, output).await?,
+        };
+        let mut then = None;
+        if let Some(script) = &options.then {
+            let ran = shell::then(script, record.log.answered(), options.timeout, orphans);
+            then = Some(progress.during("running --then", ran).await?);
+        }
+        let verdict = Verdict::new(number, &record, then.as_ref(), options)?;
         reporter.run(&verdict)?;
         verdicts.push(verdict);
     }
     reporter.all_runs(&verdicts)?;
-    Ok(if verdicts.iter().all(Verdict::passed) { ExitCode::SUCCESS } else { FINDINGS.into() })
+    Ok(if verdicts.iter().all(|verdict| verdict.passed) {
+        ExitCode::SUCCESS
+    } else {
+        FINDINGS.into()
+    })
 }
 
 /// Fails when this program is told to end. The service has its own process group, so it would not hear of that.

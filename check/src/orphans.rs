@@ -6,9 +6,11 @@ use std::fs;
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
+/// The default adopts and ends none, which is right for the servers that a deploy starts.
+#[derive(Default)]
 pub struct Orphans {
     /// A shell that became this program may have had children already. They are not ours to end.
-    spared: Vec<Pid>,
+    spared: Option<Vec<Pid>>,
 }
 
 struct Child {
@@ -21,7 +23,7 @@ impl Orphans {
     pub fn adopt() -> Self {
         #[cfg(target_os = "linux")]
         let _ = rustix::process::set_child_subreaper(Some(getpid()));
-        Self { spared: children().map(|child| child.pid).collect() }
+        Self { spared: Some(children().map(|child| child.pid).collect()) }
     }
 
     pub fn count(&self) -> usize {
@@ -41,7 +43,8 @@ impl Orphans {
     }
 
     fn ours(&self) -> impl Iterator<Item = Child> {
-        children().filter(|child| !self.spared.contains(&child.pid))
+        let is_ours = |pid| self.spared.as_ref().is_some_and(|spared| !spared.contains(&pid));
+        children().filter(move |child| is_ours(child.pid))
     }
 }
 

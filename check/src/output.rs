@@ -1,14 +1,15 @@
 //! Keeps the end of what a process prints, and makes it safe to show.
 
 use std::collections::VecDeque;
+use std::io::{self, Read};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anstream::adapter::strip_str;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-const MOST_BYTES: usize = 16 * 1024;
+use crate::text::plain;
+
+pub const MOST_BYTES: usize = 16 * 1024;
 const MOST_LINES: usize = 15;
-const MOST_COLUMNS: usize = 300;
 
 #[derive(Clone, Default)]
 pub struct Output(Arc<Mutex<VecDeque<u8>>>);
@@ -26,6 +27,10 @@ impl Output {
         }
     }
 
+    pub fn read_from(&self, file: impl Read) -> io::Result<()> {
+        io::copy(&mut file.take(MOST_BYTES as u64), &mut *self.bytes()).map(drop)
+    }
+
     pub fn last_lines(&self) -> Vec<String> {
         let mut bytes = self.bytes();
         let text = String::from_utf8_lossy(bytes.make_contiguous());
@@ -40,28 +45,9 @@ impl Output {
     }
 }
 
-/// Makes one bounded line that cannot move the cursor, recolour a terminal or reorder what follows.
-pub fn plain(text: &str) -> String {
-    let reorders = |c: char| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut characters = strip_str(text).flat_map(str::chars);
-    let shown = characters.by_ref().take(MOST_COLUMNS);
-    let mut line: String =
-        shown.map(|c| if c.is_control() || reorders(c) { ' ' } else { c }).collect();
-    if characters.next().is_some() {
-        line.push_str("...");
-    }
-    line
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn text_stays_text() {
-        assert_eq!(plain("\x1b[31mréd\x1b[0m\x1b]0;title\x07\tand\n\u{202e}on"), "réd and  on");
-        assert_eq!(plain(&"é".repeat(1000)), "é".repeat(MOST_COLUMNS) + "...");
-    }
 
     #[tokio::test]
     async fn only_the_end_of_a_flood_is_kept() {

@@ -1,15 +1,17 @@
 //! Reads the options' values as people type them.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use hyper::Method;
 use hyper::header::{CONTENT_LENGTH, HeaderName, HeaderValue, TRANSFER_ENCODING};
 use hyper::http::uri::PathAndQuery;
+use hyper::{Method, StatusCode};
 use rustix::process::Signal;
 
-use crate::target::{Target, trim};
+use crate::target::Target;
+use crate::text::trim;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -82,6 +84,30 @@ pub fn body(text: &str) -> Result<Bytes> {
     }
 }
 
+pub fn statuses(text: &str) -> Result<Vec<StatusCode>> {
+    const FORM: &str = "write a status as a number from 200 to 599, or several as 302,303";
+    let codes = trim(text).split([',', ' ']).filter(|code| !code.is_empty());
+    let status = |code: &str| {
+        let code = code.parse().ok().filter(|code| (200..600).contains(code));
+        StatusCode::from_u16(code.context(FORM)?).context(FORM)
+    };
+    let statuses = codes.map(status).collect::<Result<Vec<_>>>()?;
+    ensure!(!statuses.is_empty(), FORM);
+    Ok(statuses)
+}
+
+/// Quotes are kept, since they matter in JSON.
+pub fn expected(text: &str) -> Result<String> {
+    ensure!(!text.trim().is_empty(), "any answer would pass");
+    Ok(text.trim().to_owned())
+}
+
+/// An empty command, as from a variable that is not set, would succeed and so pass the run.
+pub fn script(text: &str) -> Result<OsString> {
+    ensure!(!text.trim().is_empty(), "the command is empty");
+    Ok(text.trim().into())
+}
+
 pub fn ready(text: &str) -> Result<Ready> {
     let text = trim(text);
     if text.contains(':') && !text.starts_with('/') {
@@ -129,6 +155,16 @@ mod tests {
         assert_eq!(header("City: Zürich").unwrap().1.as_bytes(), "Zürich".as_bytes());
         for text in ["Name=value", "Two words: x", "A: b\r\nC: d", ": x", "Content-Length: 3"] {
             assert!(header(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn statuses_are_a_list_of_numbers() {
+        for text in ["302,303", " 302, 303\r", "'302 303'"] {
+            assert_eq!(statuses(text).unwrap(), [302, 303], "{text:?}");
+        }
+        for text in ["", ",", "3xx", "30", "101", "600", "300-399"] {
+            assert!(statuses(text).is_err(), "{text:?}");
         }
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
@@ -13,6 +13,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::orphans::Orphans;
 use crate::output::Output;
+use crate::record::Exit;
+use crate::text::{ASSIGNMENT, is_assignment};
 
 /// Bounds the wait for the end of the output, since a process that we cannot kill may hold the pipe.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -24,14 +26,6 @@ pub struct Process {
     reader: JoinHandle<()>,
 }
 
-#[derive(Debug)]
-pub struct Exit {
-    pub at: Instant,
-    /// This is `None` if the process outlasted its time, and was killed.
-    pub status: Option<ExitStatus>,
-    pub left_behind: usize,
-}
-
 impl Process {
     pub fn spawn(mut command: Command, output: &Output) -> Result<Self> {
         // One pipe keeps the two streams in their order.
@@ -39,7 +33,10 @@ impl Process {
         let reader = Receiver::from_owned_fd(reader.into())?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let program = command.as_std().get_program().to_owned();
-        let child = command.spawn().with_context(|| format!("cannot start {program:?}"))?;
+        let child = command.spawn().map_err(|error| {
+            let hint = hint(&program.to_string_lossy()).map(|hint| format!("; {hint}"));
+            anyhow!("cannot start {program:?}: {error}{}", hint.unwrap_or_default())
+        })?;
         let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         Ok(Self { child, group, reader: tokio::spawn(output.clone().fill_from(reader)) })
     }
@@ -55,19 +52,25 @@ impl Process {
         self.child.wait().await
     }
 
-    /// Waits until the deadline. Then it kills all that is left, as the end of a container does.
-    pub async fn finish(mut self, deadline: Instant, orphans: &Orphans) -> Result<Exit> {
+    /// Waits for the first process to end, or for the deadline.
+    pub async fn wait(&mut self, deadline: Instant, orphans: &Orphans) -> Result<Exit> {
         let _ = timeout_at(deadline, self.child.wait()).await;
         // The process is asked directly, since it may have ended while this one did not run.
         let status = self.child.try_wait()?;
-        let exit = Exit { at: Instant::now(), status, left_behind: orphans.count() };
+        let at = Instant::now();
+        // One that still runs has left nothing behind.
+        Ok(Exit { at, status, left_behind: status.map_or(0, |_| orphans.count()) })
+    }
+
+    /// Kills all that is left, as the end of a container does.
+    pub async fn kill_all(mut self, orphans: &Orphans) -> Result<()> {
         self.kill_group();
-        if status.is_none() {
+        if self.child.try_wait()?.is_none() {
             self.child.kill().await.context("cannot kill the process")?;
         }
         orphans.kill();
         let _ = timeout(OUTPUT_TIMEOUT, &mut self.reader).await;
-        Ok(exit)
+        Ok(())
     }
 
     fn kill_group(&mut self) {
@@ -83,4 +86,12 @@ impl Drop for Process {
         self.kill_group();
         self.reader.abort();
     }
+}
+
+/// No shell reads the command, but people write it as if one did.
+fn hint(program: &str) -> Option<&'static str> {
+    if is_assignment(program) {
+        return Some(ASSIGNMENT);
+    }
+    program.contains(' ').then_some("give the program and its arguments with no quotes around them")
 }

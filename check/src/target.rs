@@ -8,18 +8,18 @@ use hyper::Uri;
 use hyper::http::uri::PathAndQuery;
 use tokio::net::TcpStream;
 
+use crate::text::{ASSIGNMENT, is_assignment, trim};
+
+/// The usual names of a health check, and the usual folders that hold one.
+const HEALTH_CHECKS: [&str; 7] =
+    ["health", "healthz", "healthcheck", "health/ready", "health/readiness", "ready", "readyz"];
+const FOLDERS: [&str; 4] = ["/", "/api/", "/actuator/", "/-/"];
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub uri: Uri,
     pub port: u16,
-    host: String,
-}
-
-/// Removes the space and quotes that settings files leave around a value.
-pub fn trim(text: &str) -> &str {
-    let text = text.trim();
-    let unquoted = |quote: char| text.strip_prefix(quote)?.strip_suffix(quote);
-    unquoted('"').or_else(|| unquoted('\'')).unwrap_or(text).trim()
+    pub host: String,
 }
 
 impl Target {
@@ -34,15 +34,16 @@ impl Target {
         let text = trim(text);
         let (scheme, rest) = match text.split_once("://") {
             Some((scheme, rest)) if !scheme.contains('/') => (scheme.to_lowercase(), rest),
+            _ if is_assignment(text) => bail!(ASSIGNMENT),
             // With neither a scheme nor a port, a stray word would be taken for a host.
             _ if !text.contains(':') => bail!(FORM),
             _ => ("http".to_owned(), text),
         };
-        match scheme.as_str() {
-            "http" | "ws" => {}
-            "https" | "wss" => bail!("TLS is not supported; give the port behind the balancer"),
+        let usual_port = match scheme.as_str() {
+            "http" | "ws" => 80,
+            "https" | "wss" => 443,
             _ => bail!(FORM),
-        }
+        };
         ensure!(
             rest.bytes().all(|byte| byte.is_ascii_graphic()),
             "percent-encode spaces and other characters that are not plain ASCII"
@@ -53,13 +54,24 @@ impl Target {
         ensure!(!authority.as_str().contains('@'), "give credentials with --header");
         let host = authority.host().trim_matches(['[', ']']).to_owned();
         ensure!(!host.is_empty(), "the host is missing; {FORM}");
-        let port = if authority.as_str() == authority.host() { Some(80) } else { uri.port_u16() };
+        let has_port = authority.as_str() != authority.host();
+        let port = if has_port { uri.port_u16() } else { Some(usual_port) };
         let port = port.filter(|&port| port != 0).context("the port must be from 1 to 65535")?;
         Ok(Self { uri, port, host })
     }
 
     pub fn is_websocket(&self) -> bool {
-        self.uri.scheme_str() == Some("ws")
+        matches!(self.uri.scheme_str(), Some("ws" | "wss"))
+    }
+
+    pub fn has_tls(&self) -> bool {
+        matches!(self.uri.scheme_str(), Some("https" | "wss"))
+    }
+
+    pub fn is_health_check(&self) -> bool {
+        let path = self.uri.path().trim_end_matches('/').to_lowercase();
+        let mut names = FOLDERS.iter().filter_map(|folder| path.strip_prefix(folder));
+        names.any(|name| HEALTH_CHECKS.contains(&name))
     }
 
     pub fn with_path(&self, path: &PathAndQuery) -> Result<Self> {
@@ -103,6 +115,7 @@ mod tests {
         for (text, host, port, path) in [
             ("http://127.0.0.1:8080", "127.0.0.1", 8080, "/"),
             (" 'HTTP://localhost/a?b=c#d'\r", "localhost", 80, "/a?b=c"),
+            ("https://example.com/{n}?k={n}", "example.com", 443, "/{n}?k={n}"),
             ("localhost:3000?x", "localhost", 3000, "/?x"),
             ("[::1]:3000/to?u=http://x", "::1", 3000, "/to?u=http://x"),
         ] {
@@ -112,9 +125,18 @@ mod tests {
     }
 
     #[test]
+    fn a_health_check_is_known_by_its_whole_path() {
+        let is_one = |path| Target::http(&format!("localhost:1{path}")).unwrap().is_health_check();
+        assert!(
+            ["/healthz", "/Health/", "/ready?full", "/actuator/health"].into_iter().all(is_one)
+        );
+        assert!(!["/", "/orders/ready", "/healthy", "/health/records"].into_iter().any(is_one));
+    }
+
+    #[test]
     fn a_bad_url_is_refused_with_the_cause() {
         for (text, cause) in [
-            ("https://localhost/", "TLS"),
+            ("PORT=8080", "before drain-check"),
             ("ws://localhost/", "--open"),
             ("http://localhost:80800/", "port"),
             ("http://localhost:/", "port"),

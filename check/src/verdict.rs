@@ -1,238 +1,177 @@
 //! Judges the record of a run.
 
-use std::os::unix::process::ExitStatusExt;
-use std::time::Duration;
+use std::sync::Arc;
 
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
-use tokio::time::Instant;
 
-use crate::balancer::{Exchange, answered};
-use crate::client::{Failure, Framing};
+use crate::findings::{self, Finding};
 use crate::options::Options;
-use crate::probe::Readiness;
-use crate::run::{Record, Stop};
+use crate::record::{Ran, Record};
+use crate::request::Request;
+use crate::timeline::{self, Event};
+use crate::{notes, start};
 
 #[derive(Debug, Serialize)]
 pub struct Verdict {
     pub run: u32,
+    pub passed: bool,
     pub sent: usize,
     pub lost: usize,
+    pub urls: Vec<Tally>,
+    pub losses: Vec<Loss>,
     pub findings: Vec<Finding>,
-    /// What limits the worth of this run. A note is no finding.
     pub notes: Vec<String>,
     pub timeline: Vec<Event>,
     pub output: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub kind: &'static str,
-    pub what: String,
-    /// The likely cause, a colon, and the remedy.
-    pub advice: &'static str,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub output: Vec<String>,
+/// What became of the requests to one URL.
+#[derive(Clone, Debug, Serialize)]
+pub struct Tally {
+    pub method: String,
+    pub url: String,
+    pub sent: usize,
+    pub lost: usize,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Event {
-    /// The time since the signal.
+pub struct Loss {
+    /// The time since the signal, or since the start of the deploy.
     pub seconds: f64,
+    pub time: String,
+    pub url: String,
     pub what: String,
 }
-
-/// Two events this close together count as one, since each is seen from outside.
-const MOMENT: Duration = Duration::from_millis(250);
-
-/// A request must go on for this long after the close to show that the service waits for it.
-const SLOW: Duration = Duration::from_millis(50);
-
-const REFUSED: &str = "The service likely stops taking requests at the signal, before a balancer can know: \
-                       fail the readiness probe, and serve on for longer than the lag.";
-const DROPPED_AT_EXIT: &str = "The process likely ends with requests in flight: \
-                               close the port, wait for every answer to be sent, and only then exit.";
-const DROPPED_EARLY: &str = "The service likely closes connections that have requests on them: \
-                             serve on for longer than the lag, and answer before you close any.";
-const DROPPED_BY_TIMEOUT: &str = "The service likely gives up on work that it had accepted: \
-                                  let it finish, and close what it needs only afterwards.";
-const KILLED: &str = "The signal is likely ignored, or the stop waits for something endless, such as a stream: \
-                      end those, and give the stop a deadline within the grace.";
-const UNCLEAN_BY_SIGNAL: &str = "The signal likely has no handler, is raised again after the stop, or ended a wrapper: \
-                                 catch it and exit 0, and start the service with exec.";
-const UNCLEAN: &str =
-    "The stop likely failed or cut work short: the service's last output should say why.";
-const EFFECTS: &str = "Work that goes on after its answer was likely cut off: \
-                       wait for it before the exit, or store it before you answer.";
 
 impl Verdict {
-    pub fn new(run: u32, record: &Record, options: &Options) -> Self {
-        let losses: Vec<Loss<'_>> = record.exchanges.iter().filter_map(Loss::of).collect();
-        let (refused, dropped): (Vec<_>, Vec<_>) =
-            losses.iter().partition(|loss| loss.is_refusal(&record.stop));
-        let findings = [
-            lost("dropped", &dropped, why_dropped(&dropped, &record.stop)),
-            lost("refused", &refused, REFUSED),
-            bad_exit(&record.stop, options),
-            bad_effects(record, options),
-        ];
-        Self {
+    /// Fails if the run shows nothing about the stop, either way.
+    pub fn new(run: u32, record: &Record, then: Option<&Ran>, options: &Options) -> Result<Self> {
+        let losses = record.log.losses();
+        if let Some((first, failure)) =
+            losses.first().filter(|(first, _)| first.ended < record.began)
+        {
+            bail!(start::failed_before(options, &first.path(), failure));
+        }
+        let findings = findings::all(record, then, options);
+        let was_tested = record.log.exchanges.iter().any(|exchange| exchange.ended > record.began);
+        ensure!(
+            was_tested || !findings.is_empty() || options.requests.is_empty(),
+            "no request spanned or followed the {}, so this run proves nothing. \
+             Add a slower URL, or raise --lag",
+            if record.stop().is_some() { "signal" } else { "start of the command" }
+        );
+
+        let losses = losses.into_iter().map(|(exchange, failure)| Loss {
+            seconds: record.seconds(exchange.ended),
+            time: humantime::format_rfc3339_millis(record.clock + (exchange.ended - record.began))
+                .to_string(),
+            url: exchange.request.target.to_string(),
+            what: failure.to_string(),
+        });
+        Ok(Self {
             run,
-            sent: record.exchanges.len(),
+            passed: findings.is_empty(),
+            sent: record.log.exchanges.len(),
             lost: losses.len(),
-            findings: findings.into_iter().flatten().collect(),
-            notes: notes(record, options, !dropped.is_empty()),
-            timeline: timeline(record, options),
+            urls: options.requests.iter().map(|request| Tally::new(request, record)).collect(),
+            losses: losses.collect(),
+            notes: notes::all(record, &findings, options),
+            findings,
+            timeline: timeline::of(record, options),
             output: record.output.clone(),
+        })
+    }
+}
+
+impl Tally {
+    fn new(request: &Arc<Request>, record: &Record) -> Self {
+        let exchanges = record.log.exchanges.iter();
+        let own = exchanges.filter(|exchange| Arc::ptr_eq(&exchange.request, request));
+        Self {
+            method: request.method.to_string(),
+            url: request.target.to_string(),
+            sent: own.clone().count(),
+            lost: own.filter(|exchange| exchange.outcome.is_err()).count(),
         }
     }
 
-    pub fn passed(&self) -> bool {
-        self.findings.is_empty()
+    /// Adds up the runs, which all have the same URLs.
+    pub fn of_all(verdicts: &[Verdict]) -> Vec<Self> {
+        let runs = verdicts.iter().map(|verdict| verdict.urls.clone());
+        let sums = runs.reduce(|mut sums, run| {
+            for (sum, tally) in sums.iter_mut().zip(run) {
+                sum.sent += tally.sent;
+                sum.lost += tally.lost;
+            }
+            sums
+        });
+        sums.unwrap_or_default()
     }
 }
 
-struct Loss<'a> {
-    exchange: &'a Exchange,
-    failure: &'a Failure,
-}
+#[cfg(test)]
+mod tests {
+    use std::process::ExitStatus;
+    use std::time::{Duration, SystemTime};
 
-impl<'a> Loss<'a> {
-    fn of(exchange: &'a Exchange) -> Option<Self> {
-        Some(Self { exchange, failure: exchange.outcome.as_ref().err()? })
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::answer::Answer;
+    use crate::dial::End;
+    use crate::record::{Change, Exchange, Exit, Idle, Log, Stop};
+
+    /// Judges a clean stop that has its signal at 10,000 ms and its last request at 15,000 ms.
+    /// Each pair is when one good request, or one connection's idleness, began and ended.
+    fn judge(requests: &[(u64, u64)], idle: &[(u64, u64)]) -> Result<Vec<&'static str>> {
+        let (options, _) =
+            Options::read(["drain-check", "localhost:1", "--", "web"].map(Into::into));
+        let start = Instant::now();
+        let at = |millis| start + Duration::from_millis(millis);
+        let exchanges = requests.iter().map(|&(began, ended)| Exchange {
+            request: options.requests[0].clone(),
+            began: at(began),
+            ended: at(ended),
+            outcome: Ok(Answer { has_marked_end: true, was_paused: false }),
+        });
+        let idle = idle.iter().map(|&(since, end)| Idle {
+            since: at(since),
+            end: Some(End { at: at(end), was_announced: false }),
+        });
+        let exit = Exit { at: at(16_000), status: Some(ExitStatus::default()), left_behind: 0 };
+        let record = Record {
+            began: at(10_000),
+            clock: SystemTime::now(),
+            last_send: at(15_000),
+            change: Change::Stop(Stop { port: None, exit }),
+            log: Log { exchanges: exchanges.collect(), idle: idle.collect(), streams: Vec::new() },
+            output: Vec::new(),
+        };
+        let verdict = Verdict::new(1, &record, None, &options)?;
+        Ok(verdict.findings.iter().map(|finding| finding.kind).collect())
     }
 
-    fn is_error_answer(&self) -> bool {
-        matches!(self.failure, Failure::Status(_) | Failure::GrpcStatus(_))
+    #[test]
+    fn a_run_needs_a_request_that_spans_or_follows_the_signal() {
+        let error = judge(&[(1000, 4000), (5000, 9999)], &[]).unwrap_err();
+        assert!(error.to_string().contains("proves nothing"), "{error}");
+        assert!(judge(&[(9000, 11_000)], &[]).unwrap().is_empty());
+        assert!(judge(&[(11_000, 11_001)], &[]).unwrap().is_empty());
     }
 
-    /// An error that comes long after its request is work that was given up, and no delay would cure that.
-    fn is_refusal(&self, stop: &Stop) -> bool {
-        let was_prompt = self.exchange.ended < stop.last_send + MOMENT;
-        matches!(self.failure, Failure::NoConnection(_)) || (self.is_error_answer() && was_prompt)
-    }
-}
-
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-fn lost(kind: &'static str, losses: &[&Loss<'_>], advice: &'static str) -> Option<Finding> {
-    let first = losses.iter().min_by_key(|loss| loss.exchange.ended)?;
-    let requests = count(losses.len(), "request");
-    let what = format!("{requests}. The first, to {}, got {}", first.exchange.path, first.failure);
-    Some(Finding { kind, what, advice, output: Vec::new() })
-}
-
-fn why_dropped(dropped: &[&Loss<'_>], stop: &Stop) -> &'static str {
-    let is_early = |loss: &&Loss<'_>| loss.exchange.ended + MOMENT < stop.exit.at;
-    if dropped.iter().all(|loss| loss.is_error_answer()) {
-        DROPPED_BY_TIMEOUT
-    } else if dropped.iter().all(is_early) {
-        DROPPED_EARLY
-    } else {
-        DROPPED_AT_EXIT
-    }
-}
-
-fn bad_exit(stop: &Stop, options: &Options) -> Option<Finding> {
-    let (kind, what, advice) = match stop.exit.status {
-        None => ("killed", format!("It still ran {:?} after the signal", options.grace), KILLED),
-        Some(status) if status.success() => return None,
-        Some(status) => {
-            // Shells and some runtimes turn a fatal signal into 128 plus its number.
-            let signal = status.signal().or(status.code().map(|code| code - 128));
-            let by_our_signal = signal == Some(options.signal.signal.as_raw());
-            let advice = if by_our_signal { UNCLEAN_BY_SIGNAL } else { UNCLEAN };
-            ("unclean", format!("It ended with {status}"), advice)
+    #[test]
+    fn a_close_by_the_stop_is_told_from_one_by_a_timeout() {
+        for (why, idle, is_found) in [
+            ("at the signal", [(8700, 10_010), (9990, 10_010)], true),
+            ("late in the lag", [(8700, 14_900), (9990, 14_900)], true),
+            ("after a timeout took the older", [(8700, 9700), (9990, 10_010)], true),
+            ("after the lag", [(8700, 15_100), (9990, 15_100)], false),
+            ("a timeout of 2 s", [(8700, 10_700), (9990, 11_990)], false),
+            ("the same, checked each second", [(8700, 11_600), (9990, 12_000)], false),
+            ("no connection is ever kept", [(8700, 8800), (10_100, 10_101)], false),
+        ] {
+            assert_eq!(judge(&[(9000, 11_000)], &idle).unwrap() == ["closed"], is_found, "{why}");
         }
-    };
-    Some(Finding { kind, what, advice, output: Vec::new() })
-}
-
-fn bad_effects(record: &Record, options: &Options) -> Option<Finding> {
-    let (exit, output) = record.then.as_ref()?;
-    let how = match exit.status {
-        Some(status) if status.success() => return None,
-        Some(status) => format!("ended with {status}"),
-        None => format!("did not end within {:?}", options.timeout),
-    };
-    let answered = answered(&record.exchanges);
-    let what = format!("With ANSWERED={answered}, the --then command {how}");
-    Some(Finding { kind: "effects", what, advice: EFFECTS, output: output.clone() })
-}
-
-fn in_flight(record: &Record, at: Instant) -> usize {
-    let spans = |exchange: &&Exchange| exchange.began < at && at < exchange.ended;
-    record.exchanges.iter().filter(spans).count()
-}
-
-fn notes(record: &Record, options: &Options, dropped_any: bool) -> Vec<String> {
-    let Record { stop, exchanges, .. } = record;
-    let mut notes = Vec::new();
-    // A quick request that happens to overlap the close would be answered by any service.
-    let outlasts_close =
-        |exchange: &Exchange| exchange.ended > exchange.began.max(stop.last_open) + SLOW;
-    if !dropped_any && stop.exit.status.is_some() && !exchanges.iter().any(outlasts_close) {
-        notes.push(
-            "No slow request was in flight when the port closed, so this run proves little about \
-             work in progress. Add a slower URL, or raise --lag."
-                .to_owned(),
-        );
     }
-    if exchanges.iter().all(|exchange| exchange.began < stop.signalled) {
-        notes.push(
-            "No request was sent after the signal, so this run proves little about \
-             late arrivals. Add a quick URL, or raise --lag."
-                .to_owned(),
-        );
-    }
-    if let Some(unmarked) =
-        exchanges.iter().find(|exchange| exchange.outcome == Ok(Framing::ByClose))
-    {
-        let path = &unmarked.path;
-        notes.push(format!(
-            "Answers to {path} have no length, so one that stops short looks whole."
-        ));
-    }
-    if stop.exit.left_behind > 0 {
-        let left = stop.exit.left_behind;
-        notes.push(format!("The service left processes running ({left}), and they were killed."));
-    }
-    let probe = options.probe().map(|probe| probe.path()).unwrap_or_default();
-    match &stop.readiness {
-        Readiness::Absent(failure) => {
-            notes.push(format!("Readiness was not watched: {probe} gave {failure} before the signal."));
-        }
-        Readiness::NeverFailed => notes.push(format!(
-            "{probe} never failed while it could be reached, so a balancer that checks health gets no warning."
-        )),
-        Readiness::Failed(..) => {}
-    }
-    notes
-}
-
-fn timeline(record: &Record, options: &Options) -> Vec<Event> {
-    let stop = &record.stop;
-    let with_requests = |what: &str, at: Instant| {
-        (at, format!("{what}, with {} in flight", count(in_flight(record, at), "request")))
-    };
-    let mut events = vec![with_requests(&options.signal.name, stop.signalled)];
-    if let Readiness::Failed(at, failure) = &stop.readiness {
-        events.push((*at, format!("readiness fails, with {failure}")));
-    }
-    events.push((stop.last_send, "the balancer stops sending".to_owned()));
-    events.push(with_requests("the port closes", stop.last_open));
-    events.extend(record.streams.iter().cloned());
-    let exit = match stop.exit.status {
-        None => "SIGKILL".to_owned(),
-        Some(status) => {
-            status.code().map_or(format!("ended by {status}"), |code| format!("exit {code}"))
-        }
-    };
-    events.push((stop.exit.at, exit));
-
-    events.sort_by_key(|(at, _)| *at);
-    let millis = |from: Instant, to: Instant| (to - from).as_millis() as f64;
-    let seconds = |at: Instant| (millis(stop.signalled, at) - millis(at, stop.signalled)) / 1000.0;
-    events.into_iter().map(|(at, what)| Event { seconds: seconds(at), what }).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::rig::Rig;
+use crate::rig::{Report, Rig};
 
 #[test]
 fn a_correct_service_passes_and_its_streams_are_followed() {
@@ -26,7 +26,7 @@ fn the_signal_can_be_chosen() {
 #[test]
 fn a_port_that_closes_within_the_lag_refuses() {
     let report = Rig::new().judge(&["@", "--lag=3"], "hasty");
-    assert!(report.kinds().contains(&"refused"), "{:#}", report.0);
+    assert!(report.says("--lag 0").kinds().contains(&"refused"), "{:#}", report.0);
 }
 
 #[test]
@@ -56,7 +56,71 @@ fn a_stream_that_breaks_off_is_reported_and_is_no_finding() {
 #[test]
 fn a_service_that_outlasts_the_grace_is_killed() {
     let report = Rig::new().judge(&["@", "--lag=0.2", "--grace=3"], "deaf");
-    report.finds(&["killed"]).says("/readyz never failed");
+    report.finds(&["killed"]).says("/readyz never failed").says("likely ignored");
+}
+
+#[test]
+fn a_kill_is_blamed_on_the_idle_connections_that_held_the_service() {
+    let report = Rig::new().judge(&["@", "--grace=6"], "clingy");
+    report.finds(&["killed"]).says("waits for idle");
+    assert!(!report.0.to_string().contains("left processes"), "{:#}", report.0);
+}
+
+#[test]
+fn a_kill_is_blamed_on_a_stream_that_is_open() {
+    let report = Rig::new().judge(&["@", "--grace=6", "--open", "@/events"], "clingy");
+    report.finds(&["killed"]).says("waits for a stream");
+}
+
+#[test]
+fn an_exit_by_our_signal_is_a_note_if_nothing_was_lost() {
+    Rig::new().judge(&["@", "@/slow"], "java").finds(&[]).says("exit status: 143");
+}
+
+#[test]
+fn a_download_that_only_a_slow_reader_would_lose_is_a_drop() {
+    for arguments in [&["@/big"][..], &["@/big", "--http2"]] {
+        Rig::new().judge(arguments, "impatient").finds(&["dropped"]).says("stops short");
+    }
+}
+
+#[test]
+fn a_service_that_waits_for_a_slow_reader_passes() {
+    Rig::new().judge(&["@/big"], "none").finds(&[]);
+}
+
+#[test]
+fn the_slow_reader_can_be_turned_off() {
+    Rig::new().judge(&["@/big", "--read-at-once"], "impatient").finds(&[]);
+}
+
+#[test]
+fn an_idle_connection_that_is_closed_within_the_lag_is_found() {
+    for (arguments, flaw) in [(&["@"][..], "curt"), (&["@", "--http2"], "severs")] {
+        let report = Rig::new().judge(arguments, flaw);
+        assert!(report.kinds().contains(&"closed"), "{:#}", report.0);
+    }
+}
+
+#[test]
+fn a_goaway_or_a_timeout_for_idle_connections_is_no_finding() {
+    Rig::new().judge(&["@", "--http2"], "curt").finds(&[]);
+    Rig::new().judge(&["@"], "thrifty").finds(&[]);
+}
+
+#[test]
+fn four_workers_are_not_swamped() {
+    Rig::new().judge(&["@", "@/nap"], "four-workers").finds(&[]);
+}
+
+#[test]
+fn a_worker_is_judged_by_what_it_leaves() {
+    let arguments = ["--json", "--fill", "touch queued", "--for=2", "--then", "test -e done"];
+    let work = "mv queued held; while sleep 0.1; do :; done";
+    for (handler, kinds) in [("mv held done; exit", &[][..]), ("exit", &["effects"])] {
+        let script = format!("trap '{handler}' TERM; {work}");
+        Report::from(Rig::new().command(&arguments, &script).output().unwrap()).finds(kinds);
+    }
 }
 
 #[test]
@@ -100,7 +164,11 @@ fn a_health_checking_balancer_needs_a_probe_that_fails() {
 
 #[test]
 fn a_weak_run_and_a_missing_probe_are_only_noted() {
-    let report = Rig::new().judge(&["@", "--ready=/missing", "--lag=0"], "none");
-    report.finds(&[]).says("/missing gave status 404");
-    report.says("No slow request was in flight").says("No request was sent after");
+    let report = Rig::new().judge(&["@", "--ready=/missing"], "none");
+    report.finds(&[]).says("/missing gave status 404").says("No slow request was in flight");
+}
+
+#[test]
+fn with_no_lag_a_service_may_close_at_the_signal() {
+    Rig::new().judge(&["@/slow", "--lag=0"], "hasty").finds(&[]).says("No request was sent after");
 }

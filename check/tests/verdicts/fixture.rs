@@ -4,26 +4,37 @@
 
 use std::env;
 use std::error::Error;
-use std::fs::OpenOptions;
+use std::fs::{self, OpenOptions};
+use std::future::pending;
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::process::exit;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use axum::Router;
 use axum::body::Body;
+use axum::extract::Request;
 use axum::extract::ws::{CloseFrame, Message, WebSocketUpgrade};
-use axum::extract::{ConnectInfo, Request};
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::middleware::{Next, from_fn};
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodRouter, any, get};
+use axum::{Extension, Router};
 use futures_util::stream::{self, StreamExt};
-use tokio::net::TcpListener;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 use tokio::sync::watch::Sender;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_util::either::Either;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Step {
@@ -80,6 +91,29 @@ async fn slow() -> StatusCode {
     if flaw_is("gives-up") { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::OK }
 }
 
+async fn graphql() -> &'static str {
+    if is_stopping() && flaw_is("hollow") { r#"{"errors":[]}"# } else { r#"{"data":1}"# }
+}
+
+/// More than the sockets of loopback hold.
+async fn big() -> &'static [u8] {
+    static ZEROS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; 20_000_000]);
+    &ZEROS
+}
+
+/// Stands for four sync workers, whose queue is lost when the port closes.
+async fn four_at_a_time(request: Request, next: Next) -> Response {
+    static WORKERS: Semaphore = Semaphore::const_new(4);
+    if !flaw_is("four-workers") {
+        return next.run(request).await;
+    }
+    tokio::select! {
+        biased;
+        _worker = WORKERS.acquire() => next.run(request).await,
+        () = reached(Step::Closed) => StatusCode::BAD_GATEWAY.into_response(),
+    }
+}
+
 async fn download() -> Body {
     let rest = stream::once(reached(Step::Finishing)).map(|()| "the rest");
     Body::from_stream(stream::iter(["the start"]).chain(rest).map(io::Result::Ok))
@@ -104,29 +138,79 @@ async fn websocket(upgrade: WebSocketUpgrade) -> Response {
 async fn order(request: Request) {
     let (head, body) = request.into_parts();
     let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
-    let ConnectInfo::<SocketAddr>(peer) = head.extensions.get().unwrap();
+    let peer: &SocketAddr = head.extensions.get().unwrap();
     let (method, version, key) = (head.method, head.version, head.headers.get("key"));
-    let line = format!("{} {method} {version:?} {key:?} {body:?}\n", peer.port());
+    let query = head.uri.query().map(|query| format!(" ?{query}")).unwrap_or_default();
+    let line = format!("{} {method} {version:?} {key:?} {body:?}{query}\n", peer.port());
     if !(is_stopping() && flaw_is("forgets")) {
         let mut orders = OpenOptions::new().create(true).append(true).open("orders").unwrap();
         orders.write_all(line.as_bytes()).unwrap();
     }
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn Error>> {
-    let app = Router::new()
+fn app() -> Router {
+    Router::new()
         .route("/", get(quick))
         .route("/readyz", get(ready))
         .route("/slow", after_the_first(slow))
+        .route("/nap", get(async || sleep(Duration::from_secs(5)).await))
         .route("/download", after_the_first(download))
+        .route("/big", get(big))
         .route("/flaky", after_the_first(|| async { StatusCode::TOO_MANY_REQUESTS }))
+        .route("/private", get(Redirect::to("/login")))
+        .route("/graphql", get(graphql))
         .route("/grpc", get([("grpc-status", "14")]))
+        .route("/grpc-mute", get([("content-type", "application/grpc+proto")]))
+        .route("/grpc-fine", get([("content-type", "application/grpc"), ("grpc-status", "0")]))
         .route("/events", get(events))
         .route("/ws", get(websocket))
         .route("/order", any(order))
-        .into_make_service_with_connect_info::<SocketAddr>();
+        .layer(from_fn(four_at_a_time))
+}
 
+/// Writes its certificate to the file `root.pem`.
+#[allow(deprecated, reason = "ring builds quickly")]
+fn tls() -> Result<TlsAcceptor, Box<dyn Error>> {
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+    fs::write("root.pem", made.cert.pem())?;
+    let provider = tokio_rustls::rustls::crypto::ring::default_provider();
+    let mut config = ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![made.cert.into()], made.signing_key.into())?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+async fn serve(stream: TcpStream, app: Router, tls: Option<TlsAcceptor>) -> io::Result<()> {
+    let is_early = !is_stopping() && (flaw_is("curt") || flaw_is("severs"));
+    let stream = match tls {
+        Some(tls) => Either::Left(tls.accept(stream).await?),
+        None => Either::Right(stream),
+    };
+    let mut builder = Builder::new(TokioExecutor::new());
+    if flaw_is("thrifty") {
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(2));
+    }
+    let service = TowerToHyperService::new(app);
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    tokio::select! {
+        _ = &mut connection => return Ok(()),
+        () = reached(if is_early { Step::Signalled } else { Step::Closed }) => {}
+    }
+    if flaw_is("clingy") {
+        pending::<()>().await;
+    }
+    if flaw_is("severs") {
+        return Ok(());
+    }
+    connection.as_mut().graceful_shutdown();
+    connection.await.map_err(io::Error::other)
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn Error>> {
     // With the flaw `abrupt`, SIGTERM has no handler.
     let kind =
         if flaw_is("abrupt") { SignalKind::user_defined1() } else { SignalKind::terminate() };
@@ -146,8 +230,22 @@ async fn main() -> Result<(), Box<dyn Error>> {
         STEP.send_replace(Step::Finishing);
     });
 
+    let (app, tls) = (app(), flaw_is("tls").then(tls).transpose()?);
     let listener = TcpListener::bind(format!("127.0.0.1:{}", env::var("PORT")?)).await?;
-    axum::serve(listener, app).with_graceful_shutdown(reached(Step::Closed)).await?;
+    let mut connections = JoinSet::new();
+    loop {
+        let (stream, peer) = tokio::select! {
+            accepted = listener.accept() => accepted?,
+            () = reached(Step::Closed) => break,
+        };
+        stream.set_nodelay(true).ok();
+        connections.spawn(serve(stream, app.clone().layer(Extension(peer)), tls.clone()));
+    }
+    drop(listener);
+    connections.join_all().await;
     println!("goodbye");
+    if flaw_is("java") {
+        exit(143);
+    }
     exit(if flaw_is("sour") { 3 } else { 0 })
 }

@@ -58,6 +58,14 @@ mod processes {
     }
 
     #[test]
+    fn a_wrapper_is_named_before_the_losses_that_it_causes() {
+        let rig = Rig::new();
+        let mut command =
+            rig.command(&["@", "@/slow", "--lag=3", "--json"], "\"$FIXTURE\" none; true");
+        Report::from(command.output().unwrap()).finds(&["wrapper", "dropped", "refused"]);
+    }
+
+    #[test]
     fn none_is_left_after_an_interruption() {
         for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
             let rig = Rig::new();

@@ -1,8 +1,10 @@
 //! Runs the checker in a folder and on a port of its own.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -21,20 +23,50 @@ pub struct Rig {
 
 pub struct Report(pub Value);
 
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
 impl Rig {
     pub fn new() -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         Self { port, folder: TempDir::new().unwrap() }
     }
 
-    /// In `arguments`, `@` stands for the service's address. The script finds the fixture in `$FIXTURE`.
-    pub fn command(&self, arguments: &[&str], script: &str) -> Command {
+    /// In `arguments`, `@` stands for the service's address. A script finds the fixture in `$FIXTURE`.
+    pub fn checker(&self, arguments: &[&str]) -> Command {
         let address = format!("127.0.0.1:{}", self.port);
-        let mut command = Command::new(built("drain-check"));
+        let mut command = self.program("drain-check");
         command.args(arguments.iter().map(|argument| argument.replace('@', &address)));
-        command.args(["--", "sh", "-c", script]).current_dir(&self.folder).stdin(Stdio::null());
-        command.env("PORT", self.port.to_string()).env("FIXTURE", built("examples/check_fixture"));
-        command.env_remove("CLICOLOR_FORCE");
+        command.env("FIXTURE", built("examples/check_fixture")).env_remove("CLICOLOR_FORCE");
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str], script: &str) -> Command {
+        let mut command = self.checker(arguments);
+        command.args(["--", "sh", "-c", script]);
+        command
+    }
+
+    /// Starts the fixture as a service that the checker does not own.
+    pub fn running(&self, flaw: &str) -> Running {
+        let mut command = self.program("examples/check_fixture");
+        let mut service = Running(command.arg(flaw).stdout(Stdio::null()).spawn().unwrap());
+        while TcpStream::connect(("127.0.0.1", self.port)).is_err() {
+            assert_eq!(service.0.try_wait().unwrap(), None);
+            sleep(Duration::from_millis(10));
+        }
+        service
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(built(name));
+        command.current_dir(&self.folder).stdin(Stdio::null()).env("PORT", self.port.to_string());
         command
     }
 
@@ -57,6 +89,7 @@ impl From<Output> for Report {
         let report = Self(serde_json::from_slice(&output.stdout).unwrap());
         assert!(report.0["findings"].is_array(), "{}", report.0);
         assert_eq!(output.status.code(), Some(i32::from(!report.kinds().is_empty())));
+        assert_eq!(report.0["passed"], report.kinds().is_empty());
         report
     }
 }
