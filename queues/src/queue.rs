@@ -58,7 +58,8 @@ impl Queue {
     /// # Errors
     ///
     /// If Postgres cannot be reached or refuses the password, or if a
-    /// [table](crate::postgres::schema) is missing, has other columns or cannot be written.
+    /// [table](crate::postgres::schema) is missing, has other columns, or cannot be read and
+    /// written by this user.
     #[cfg(feature = "postgres")]
     pub async fn postgres<T>(
         config: tokio_postgres::Config,

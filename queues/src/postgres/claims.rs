@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 use tower_drain::BoxError;
+use tower_drain::worker::LeaseLost;
 
 use super::connection::{Connection, Values};
 use super::refusal::check_policies;
@@ -80,8 +81,8 @@ impl Claims {
         let mut jobs = Deliveries::with_capacity(rows.len());
         for row in &rows {
             let job = Claimed::parse(&self.table, self.token, row)?;
-            let job = if is_whole(row)? { Some(job) } else { Box::pin(self.complete(job)).await };
-            jobs.extend(job.map(|job| Arc::new(job) as _));
+            let job = if is_whole(row)? { job } else { Box::pin(self.complete(job)).await? };
+            jobs.push(Arc::new(job));
         }
         Ok(jobs)
     }
@@ -120,28 +121,23 @@ impl Claims {
 
     /// Reads a large payload. A job that cannot be read in time has failed, so that it waits for
     /// longer each time and the others go ahead.
-    async fn complete(&self, job: Claimed) -> Option<Claimed> {
+    async fn complete(&self, job: Claimed) -> Result<Claimed, BoxError> {
         let Table { names, settings, .. } = &*self.table;
         let read = format!("SELECT payload FROM {} WHERE id = $1 AND claims = $2", names.jobs);
         let values: Values<'_> = &[(&job.key.0, Type::INT8), (&job.key.1, Type::INT8)];
         let timeout = settings.fetch_timeout().max(settings.lease / 2);
-        match self.connection.query_within(timeout, &read, values).await {
-            Ok(rows) => Some(job.with_payload(rows.first()?.try_get::<_, Vec<u8>>(0).ok()?.into())),
-            Err(error) => {
-                let (queue, id, error) = (&settings.queue, job.id(), describe(&*error));
-                tracing::error!(
-                    queue,
-                    id,
-                    error,
-                    "cannot read a large job; it may need a longer lease"
-                );
-                let attempts = job.record().attempts.saturating_add(1);
-                let record = Record { attempts, ..job.record() };
-                // The payload is the one that `job` has, so none is stored.
-                let _ = job.release(Bytes::new(), record, settings.pause_after(attempts)).await;
-                None
+        let error = match self.connection.query_within(timeout, &read, values).await {
+            Ok(rows) => {
+                let payload: Vec<u8> = rows.first().ok_or(LeaseLost::new())?.try_get(0)?;
+                return Ok(job.with_payload(payload.into()));
             }
-        }
+            Err(error) => describe(&*error),
+        };
+        let attempts = job.record().attempts.saturating_add(1);
+        let record = Record { attempts, ..job.record() };
+        // The payload is the one that `job` has, so none is stored.
+        job.release(Bytes::new(), record, settings.pause_after(attempts)).await?;
+        Err(format!("job {} may be too large to arrive in half a lease: {error}", job.id()).into())
     }
 }
 

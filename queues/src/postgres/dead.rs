@@ -82,13 +82,14 @@ pub(super) async fn bury(
     let listed: String = shared.clone().map(|column| format!(", {}", column.quoted)).collect();
     let taken: String = shared.clone().map(|column| format!(", gone.{}", column.quoted)).collect();
     let stored: Vec<&str> = names_of(JOBS).chain(shared.map(|column| &*column.name)).collect();
-    // The payload is blanked first, since it may be too large for JSON.
+    // The payload is blanked first, since it may be too large for JSON. A producer's header of our
+    // name is overwritten, or it could set the columns when the job comes back.
     let statement = format!(
         r#"WITH gone AS (DELETE FROM {jobs} WHERE id = $1 AND claims = $2 RETURNING *),
         buried AS (
             INSERT INTO {dead} (queue, id, payload, headers, attempts, error{listed})
             SELECT $4, id, coalesce($3, payload),
-                CASE WHEN rest.own = '{{}}' THEN headers
+                CASE WHEN rest.own = '{{}}' AND (headers ? '{COLUMNS}') IS NOT TRUE THEN headers
                     ELSE coalesce(headers, '{{}}') || jsonb_build_object('{COLUMNS}', rest.own) END,
                 $5, $6{taken}
             FROM gone, LATERAL (

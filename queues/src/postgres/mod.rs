@@ -1,7 +1,8 @@
 //! The tables of [`Queue::postgres`](crate::Queue::postgres).
 //!
 //! Put the text of [`schema`] in a migration, or call [`create_tables`] at start-up. Then any client
-//! adds a job with `INSERT INTO jobs (payload) VALUES ($1)`, inside its own transaction.
+//! adds a job with `INSERT INTO jobs (payload) VALUES ($1)`, inside its own transaction. For text,
+//! such as JSON, write `convert_to($1, 'UTF8')`.
 
 mod claims;
 mod connection;
@@ -52,7 +53,7 @@ impl Postgres {
         let for_jobs = Connection::new(hosts.clone(), settings.call_timeout());
         let table = Arc::new(Table::new(for_jobs, names, settings));
         // These touch no row, but fail for a user who lacks a right.
-        table.try_burial(&for_claims).await?;
+        table.try_rights(&for_claims).await?;
         table.connection.open().await?;
         let mut claims = Claims::new(table.clone(), for_claims);
         claims.take(Lane::New, 0).await?;

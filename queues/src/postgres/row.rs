@@ -61,8 +61,11 @@ impl Table {
         Self { settings, names, connection, acks, renew, isolate, release }
     }
 
-    /// Buries a row that cannot exist, since no claim is negative.
-    pub(super) async fn try_burial(&self, connection: &Connection) -> Result<(), BoxError> {
+    /// Saves and buries a row that cannot exist, since no claim is negative.
+    pub(super) async fn try_rights(&self, connection: &Connection) -> Result<(), BoxError> {
+        let save =
+            format!("UPDATE {} SET payload = '' WHERE id = 0 AND claims = -1", self.names.jobs);
+        connection.query(&save, &[]).await?;
         let burial = Burial { queue: "", payload: None, attempts: 0, error: "" };
         dead::bury(connection, &self.names, (0, -1), burial).await.map(drop)
     }

@@ -121,3 +121,17 @@ async fn a_dead_table_works_under_a_publication_and_an_old_one_takes_the_documen
     bury_next(&queue).await;
     assert_eq!(queue.retry_buried().await.unwrap(), 1);
 }
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_producers_header_sets_no_column_of_a_job_that_comes_back() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let add = r#"ALTER TABLE JOBS ADD tenant text; ALTER TABLE DEAD ADD tenant text;
+        INSERT INTO JOBS (payload, tenant, headers)
+            VALUES ('job', 'acme', '{"tower-drain-v1-columns": {"tenant": "another"}}')"#;
+    run(&fixture, add).await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    bury_next(&queue).await;
+    queue.retry_buried().await.unwrap();
+    assert_eq!(fixture.count(&format!("{} WHERE tenant = 'acme'", fixture.queue)).await, 1);
+}

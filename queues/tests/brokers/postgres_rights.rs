@@ -59,6 +59,10 @@ async fn the_documented_rights_are_enough_and_each_is_needed_at_start_up() {
         );
         run(&fixture, &format!("GRANT {right} TO worker")).await;
     }
+    let all_but_payload = "REVOKE UPDATE ON jobs FROM worker;
+        GRANT UPDATE (run_at, attempts, strikes, claims) ON jobs TO worker";
+    run(&fixture, all_but_payload).await;
+    connect(Kind::Postgres, &url("worker:"), fixture.settings()).await.unwrap_err();
 }
 
 #[tokio::test]
