@@ -16,8 +16,8 @@
 //! ```
 //!
 //! *Work* is a request, a job or a tracked task, and each has a [`Guard`] while it runs. A [`Drain`]
-//! counts the guards, and knows the [`Phase`] that its stop has reached. The manual is the `docs`
-//! folder of the source, and `docs/stop.md` defines the other terms.
+//! counts the guards, and knows the [`Phase`] that its stop has reached. The [`manual`] defines the
+//! other terms, and [takes your own service](manual::adopting) there step by step.
 //!
 //! # The layers
 //!
@@ -127,24 +127,5 @@ pub use self::shutdown::{Budget, Report, Shutdown};
 /// Any error, as in Tower.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Runs the code in the README and the docs as tests.
-#[cfg(all(
-    doctest,
-    unix,
-    feature = "axum",
-    feature = "restart",
-    feature = "retry",
-    feature = "tls",
-    feature = "tokio-util",
-    feature = "tonic",
-    feature = "worker"
-))]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/adopting.md")]
-#[doc = include_str!("../docs/servers.md")]
-#[doc = include_str!("../docs/services.md")]
-#[doc = include_str!("../docs/one-host.md")]
-#[doc = include_str!("../docs/stock.md")]
-#[doc = include_str!("../docs/testing.md")]
-#[doc = include_str!("../docs/workers.md")]
-mod pages {}
+#[cfg(any(doc, doctest))]
+pub mod manual;

@@ -26,6 +26,17 @@ const COUNTERS: [Metric; 7] = [
     ("tower_drain_buried_total", "Jobs that were given up on", |now| now.ever.buried),
 ];
 
+/// Call this once, when the program has had the time to install a recorder.
+pub(crate) fn warn_if_unheard() {
+    // The facade does not say whether it has a recorder, but its stand-in for one has no size.
+    if metrics::with_recorder(|recorder| size_of_val(recorder)) == 0 {
+        crate::log::warn(
+            "with_metrics has found no recorder; install one in start-up, and see that \
+             `cargo tree --duplicates` shows only one version of metrics",
+        );
+    }
+}
+
 pub(crate) fn describe() {
     GAUGES.iter().for_each(|&(name, description, _)| describe_gauge!(name, description));
     COUNTERS.iter().for_each(|&(name, description, _)| describe_counter!(name, description));

@@ -33,7 +33,8 @@ impl<S, R, E> Server<S, R, E> {
     /// Renewed files are served within a few seconds, with no restart. Until both are whole, match
     /// and are valid, the old certificate stays, and the log says why.
     ///
-    /// rustls needs a crypto provider. Depending on `rustls` with its default features gives it one.
+    /// rustls needs one crypto provider. If your dependencies turn on none or both of them, call
+    /// `install_default` on one first.
     pub fn tls(self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Self {
         match configure(chain.as_ref(), key.as_ref()) {
             Ok(config) => self.tls_config(config),
@@ -52,8 +53,9 @@ impl<S, R, E> Server<S, R, E> {
 fn configure(chain: &Path, key: &Path) -> Result<ServerConfig, SetupError> {
     #[allow(deprecated, reason = "nothing else takes the provider that the program has chosen")]
     let builder = catch_unwind(ServerConfig::builder).map_err(|_| {
-        let remedy = "depend on rustls with its default features, or install one";
-        SetupError::system("use TLS", format_args!("rustls has no crypto provider; {remedy}"))
+        let cause = "rustls has no crypto provider, or two; depend on rustls with its feature `ring`, \
+                     and call `rustls::crypto::ring::default_provider().install_default()` first";
+        SetupError::system("use TLS", cause)
     })?;
     let provider = builder.crypto_provider().clone();
     let files = Files { chain: chain.to_owned(), key: key.to_owned(), provider };

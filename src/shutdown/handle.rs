@@ -177,7 +177,8 @@ impl Shutdown {
     /// | `tower_drain_buried_total` | counter | jobs that were given up on, likewise |
     /// | `tower_drain_duration_seconds` | gauge | time since the signal |
     ///
-    /// A child's metrics carry its name in the label `child`.
+    /// A child's metrics carry its name in the label `child`. It works with `metrics` 0.24 or 0.25,
+    /// and warns if the version that cargo chose for it has no recorder.
     #[must_use]
     #[cfg(feature = "metrics")]
     pub fn with_metrics(self) -> Self {

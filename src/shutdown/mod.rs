@@ -1,7 +1,7 @@
 //! The whole stop: signals, the wait for the load balancer, one deadline, clean-up, an exit code.
 //!
 //! [`Shutdown`] drives a [`Drain`](crate::Drain) through its phases within a [`Budget`], and ends
-//! with a [`Report`]. The manual's `docs/stop.md` defines the terms.
+//! with a [`Report`]. The [manual](crate::manual::stop) defines the terms.
 
 mod check;
 mod driver;

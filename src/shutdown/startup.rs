@@ -48,6 +48,8 @@ async fn serve(inner: &Inner, startup: Option<impl Future<Output: Outcome>>) -> 
         count_residents(inner);
         if startup == Startup::Completed {
             *inner.startup_hold.lock() = None;
+            #[cfg(feature = "metrics")]
+            inner.metered.get().inspect(|()| crate::report::metrics::warn_if_unheard());
         }
         inner.progress.step.send_replace(Step::Running);
         tokio::select! {

@@ -129,6 +129,18 @@ async fn metrics_are_published_only_when_asked_for_and_are_final_before_the_hook
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn metrics_that_have_no_recorder_are_warned_of_once() {
+    let log = Log::capture();
+    assert!(stop(&shutdown().with_metrics()).await.is_clean());
+    assert_eq!(log.lines("no recorder").len(), 1);
+
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    assert!(stop(&shutdown().with_metrics()).await.is_clean());
+    assert_eq!(log.lines("no recorder").len(), 1);
+}
+
 #[cfg(feature = "worker")]
 #[tokio::test(start_paused = true)]
 async fn the_metrics_count_a_job_that_fails_while_serving_and_the_verdict_does_not() {
