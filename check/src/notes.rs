@@ -1,13 +1,18 @@
 //! What limits the worth of a run. A note is no finding.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::answer::Failure;
 use crate::findings::{Finding, ended_by_our_signal};
 use crate::options::Options;
 use crate::record::{Change, Exchange, Port, Readiness, Record, Stop};
 
 /// A request must go on for this long after the close to show that the service waits for it.
 const SLOW: Duration = Duration::from_millis(50);
+
+/// A request that takes this much longer than its like has likely waited for a worker.
+const QUEUED: Duration = Duration::from_millis(500);
 
 /// A command that ends sooner has likely only asked for the deploy.
 const SHORTEST_DEPLOY: Duration = Duration::from_secs(2);
@@ -21,6 +26,7 @@ pub fn all(record: &Record, findings: &[Finding], options: &Options) -> Vec<Stri
                 let is_proved = has("dropped") || has("killed");
                 notes.push(no_slow_request(record, port).filter(|_| !is_proved));
                 notes.push(no_late_request(record));
+                notes.push(queue(record, options).filter(|_| has("dropped")));
                 notes.push(readiness(port, options));
             }
             if !has("wrapper") {
@@ -59,6 +65,27 @@ fn no_late_request(record: &Record) -> Option<String> {
         "No request was sent after the signal, so this run proves little about \
          late arrivals. Add a quick URL, or raise --lag."
             .to_owned()
+    })
+}
+
+/// What waits in the queue of a full service is lost at the close, and this program's load may be the cause.
+fn queue(record: &Record, options: &Options) -> Option<String> {
+    options.requests.iter().find_map(|request| {
+        let own = record.log.exchanges.iter().filter(|exchange| Arc::ptr_eq(&exchange.request, request));
+        let own = own.filter(|exchange| match &exchange.outcome {
+            Ok(answer) => !answer.was_paused,
+            Err(failure) => !matches!(failure, Failure::ShortBody(_)),
+        });
+        let took = |exchange: &Exchange| exchange.ended - exchange.began;
+        let shortest = own.clone().filter(|exchange| exchange.outcome.is_ok()).map(took).min()?;
+        let longest = own.map(took).max()?;
+        (longest > shortest * 2 + QUEUED).then(|| {
+            format!(
+                "Requests to {} took from {shortest:.0?} to {longest:.0?}. If the service was full, and is not in \
+                 production, give it fewer slow URLs or --concurrency 1.",
+                request.target.path()
+            )
+        })
     })
 }
 

@@ -114,6 +114,12 @@ fn four_workers_are_not_swamped() {
 }
 
 #[test]
+fn a_loss_that_our_own_load_may_have_caused_has_a_note() {
+    let report = Rig::new().judge(&["@", "@/nap", "--concurrency=32"], "four-workers");
+    report.finds(&["dropped"]).says("If the service was full");
+}
+
+#[test]
 fn a_worker_is_judged_by_what_it_leaves() {
     let arguments = ["--json", "--fill", "touch queued", "--for=2", "--then", "test -e done"];
     let work = "mv queued held; while sleep 0.1; do :; done";
