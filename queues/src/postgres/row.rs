@@ -33,15 +33,8 @@ impl Table {
     pub(super) fn new(connection: Connection, names: Names, settings: Settings) -> Self {
         let jobs = &names.jobs;
         let connection = Arc::new(connection);
-        // A row that is gone was settled by an earlier try of the same call.
-        let ack: Arc<str> = Arc::from(format!(
-            "WITH done AS (
-                DELETE FROM {jobs}
-                WHERE id = ANY ($1) AND claims = $2[array_position($1, id)] RETURNING id)
-            SELECT id FROM {jobs} WHERE id = ANY ($1) AND id NOT IN (SELECT id FROM done)"
-        ));
-        let for_acks = connection.clone();
-        let acks = Batcher::spawn(move |rows| acknowledge(for_acks.clone(), ack.clone(), rows));
+        let (for_acks, table) = (connection.clone(), Arc::<str>::from(&**jobs));
+        let acks = Batcher::spawn(move |rows| acknowledge(for_acks.clone(), table.clone(), rows));
         let renew = format!(
             "UPDATE {jobs} SET payload = coalesce($3, payload), run_at = now() + make_interval(secs => $4),
                 strikes = CASE WHEN $5 THEN 0 ELSE strikes END
@@ -84,7 +77,7 @@ impl Table {
 
 async fn acknowledge(
     connection: Arc<Connection>,
-    statement: Arc<str>,
+    jobs: Arc<str>,
     rows: Vec<(i64, i64)>,
 ) -> Result<Vec<bool>, BoxError> {
     // The statement reads the first claim of each id. Only the latest can still be good.
@@ -92,7 +85,15 @@ async fn acknowledge(
     latest_first.sort_unstable_by(|a, b| b.cmp(a));
     let (ids, claims): (Vec<i64>, Vec<i64>) = latest_first.into_iter().unzip();
     let values: Values<'_> = &[(&ids, Type::INT8_ARRAY), (&claims, Type::INT8_ARRAY)];
-    let left = connection.query(&statement, values).await?;
+    let delete = format!(
+        "DELETE FROM {jobs} WHERE id = ANY ($1) AND claims = $2[array_position($1, id)] RETURNING 1"
+    );
+    if connection.query(&delete, values).await?.len() == rows.len() {
+        return Ok(vec![true; rows.len()]);
+    }
+    // A row that is gone was settled by an earlier try of the same call.
+    let left = format!("SELECT id FROM {jobs} WHERE id = ANY ($1)");
+    let left = connection.query(&left, &values[..1]).await?;
     let left: Vec<i64> = left.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
     Ok(rows.iter().map(|(id, _)| !left.contains(id)).collect())
 }
