@@ -1,8 +1,8 @@
-//! Everything that `drain` synchronises with. The loom models swap this module for their own.
+//! Everything that `drain` and `http::debts` synchronise with. The loom models swap this module for their own.
 
 use std::cell::Cell;
 use std::num::NonZero;
-pub(crate) use std::sync::atomic::{AtomicU32, AtomicUsize};
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 pub(crate) use std::sync::{Arc, Weak};
 use std::sync::{LazyLock, MutexGuard, PoisonError};
 

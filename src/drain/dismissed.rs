@@ -212,14 +212,13 @@ impl State {
         )
     }
 
-    /// When the last stream of a stop will have been told to leave, if one has booked.
-    pub(crate) fn last_departure(&self) -> Option<Instant> {
-        self.closing_root()?.departures().window.lock().map(|(opens, length)| opens + length)
-    }
-
-    /// How long it would take to tell every stream to leave, from now.
-    pub(crate) fn departure_time(&self) -> Duration {
-        self.closing_root().map_or_else(|| MAINTENANCE_PAUSE + self.window(), Self::window)
+    /// When the last stream will have been told to leave, for a wait that began at `since`.
+    pub(crate) fn all_dismissed_at(&self, since: Instant) -> Instant {
+        let Some(root) = self.closing_root() else {
+            return since + MAINTENANCE_PAUSE + self.window();
+        };
+        let booked = *root.departures().window.lock();
+        booked.map_or_else(|| since + root.window(), |(opens, length)| since.max(opens + length))
     }
 
     fn window(&self) -> Duration {

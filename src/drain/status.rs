@@ -214,6 +214,11 @@ impl Schedule {
         Some(self.cut_at?.saturating_duration_since(Instant::now()))
     }
 
+    /// Shortens a wait that begins at `start` to half of the time that is left by then.
+    pub(crate) fn fit(&self, wait: Duration, start: Instant) -> Duration {
+        self.cut_at.map_or(wait, |cut| wait.min(cut.saturating_duration_since(start) / 2))
+    }
+
     pub(super) fn tightest(self, other: Self) -> Self {
         fn least<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
             a.into_iter().chain(b).min()

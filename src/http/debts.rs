@@ -5,13 +5,11 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use crate::Guard;
 use crate::drain::{Instant, Name, State};
-use crate::sync::Mutex;
+use crate::sync::{Arc, AtomicBool, AtomicUsize, Mutex, Weak};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Debt {
@@ -21,6 +19,8 @@ pub(crate) enum Debt {
     Upload,
     /// A part of an HTTP/2 response that has not been written. It may be waiting on flow control.
     Chunk,
+    /// A tunnel over HTTP/2 that the executor has not taken. See [`Offer`].
+    Unclaimed,
     /// An event stream with no mark. It is owed until the last call, and endless from then on.
     Subscription,
     /// An exchange, or a part of one, that ends when it is dismissed.
@@ -28,6 +28,9 @@ pub(crate) enum Debt {
     /// An exchange, or a part of one, that nothing waits for.
     Exempt,
 }
+
+/// Whether a connection has each kind of debt.
+pub(crate) type Owes = [bool; Debt::Exempt as usize + 1];
 
 /// Something that has happened on a connection, for its task to act on.
 #[derive(Clone, Copy)]
@@ -93,6 +96,10 @@ impl Debts {
         self.counts[debt as usize].load(SeqCst) > 0
     }
 
+    pub(crate) fn all(&self) -> Owes {
+        self.counts.each_ref().map(|count| count.load(SeqCst) > 0)
+    }
+
     #[inline]
     pub(crate) fn is(&self, flag: Flag) -> bool {
         self.flags[flag as usize].load(SeqCst)
@@ -140,7 +147,7 @@ impl Debts {
 /// One debt, until it is dropped.
 pub(crate) struct Token {
     pub(crate) debts: Arc<Debts>,
-    debt: Debt,
+    pub(crate) debt: Debt,
 }
 
 impl Token {
@@ -148,10 +155,6 @@ impl Token {
     pub(crate) fn new(debts: &Arc<Debts>, debt: Debt) -> Self {
         debts.add(debt);
         Self { debts: debts.clone(), debt }
-    }
-
-    pub(crate) fn is_endless(&self) -> bool {
-        self.debt == Debt::Endless
     }
 
     pub(super) fn change_to(&mut self, debt: Debt) {
@@ -173,7 +176,7 @@ impl Drop for Token {
             Debt::Request => self.debts.set(Flag::Queued),
             Debt::Chunk => self.debts.set(Flag::Encoded),
             Debt::Endless => self.debts.set(Flag::Moved),
-            Debt::Upload | Debt::Subscription | Debt::Exempt => {}
+            Debt::Upload | Debt::Unclaimed | Debt::Subscription | Debt::Exempt => {}
         }
         self.debts.settle(self.debt);
     }
@@ -201,12 +204,14 @@ impl Owed {
     }
 }
 
-// hyper spawns the task of a tunnel over HTTP/2 between getting its response and dropping that
-// response's body, all in one poll. Nothing passes from the one to the other, so the tunnel's debt
-// and guard wait here in between.
 thread_local!(static TUNNEL: Cell<Option<(Token, Option<Arc<Guard>>)>> = const { Cell::new(None) });
 
-/// Stands for a tunnel over HTTP/2 that the executor has yet to take. The response's body has it.
+/// A tunnel over HTTP/2 on its way to the executor. The response's body has this.
+///
+/// hyper passes nothing from a response to the task that it spawns for its tunnel, so the debt and
+/// the guard wait in the thread. That assumes that hyper spawns the task before it drops the body,
+/// in the poll that gave it the response. If it does not, or the stream was reset, the connection is
+/// left with [`Debt::Unclaimed`]. It then owes output until its frames show that no stream is open.
 pub(super) struct Offer(());
 
 impl Offer {
@@ -216,20 +221,19 @@ impl Offer {
             Some(_) => Debt::Request,
             None => Debt::Exempt,
         };
-        let token = Token::new(debts, debt);
-        TUNNEL.set(Some((token, guard)));
+        debts.add(Debt::Unclaimed);
+        TUNNEL.set(Some((Token::new(debts, debt), guard)));
         Self(())
     }
 }
 
 impl Drop for Offer {
     fn drop(&mut self) {
-        // If it is still there, the client has reset the stream.
-        take_offer();
+        let _ = TUNNEL.try_with(Cell::take);
     }
 }
 
 #[inline]
 pub(crate) fn take_offer() -> Option<(Token, Option<Arc<Guard>>)> {
-    TUNNEL.try_with(Cell::take).ok().flatten()
+    TUNNEL.try_with(Cell::take).ok()?.inspect(|(token, _)| token.debts.settle(Debt::Unclaimed))
 }

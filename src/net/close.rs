@@ -8,8 +8,7 @@ use super::traffic::{Claim, Response, Traffic, Wire};
 use super::waits::{UNCOUNTED, Waits};
 use crate::Phase;
 use crate::drain::{Event, State, WorkKind};
-use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger, UNDELIVERED};
-use crate::socket::timeouts::LingerTimeouts;
+use crate::socket::linger::{After, Linger, UNDELIVERED};
 use crate::socket::{kernel, starts_a_request};
 
 const REFUSAL: &[u8] =
@@ -72,25 +71,19 @@ pub(super) fn linger(
     let status = state.status();
     let is_broken =
         matches!(traffic.response, Response::Broken) || (status.is_cut() && !traffic.is_shut_down);
-    let (timeouts, is_request): (_, Option<IsRequest>) = match traffic.wire {
-        _ if traffic.was_refused => (LingerTimeouts::AFTER_RESPONSE, None),
+    let (after, expects_input) = match traffic.wire {
+        _ if traffic.was_refused => (After::Refusal, true),
         // The response came before the end of the upload, and a reset could overtake it.
-        Wire::Http1 if !status.is_stopping() && kernel::unread(io) > 0 => {
-            (LingerTimeouts::AFTER_RESPONSE, None)
-        }
-        _ if !status.is_stopping() => (LingerTimeouts::NONE, None),
-        _ if traffic.is_upgraded() => (LingerTimeouts::AFTER_IDLING, None),
-        Wire::Http2(_) | Wire::Opaque if traffic.owed >= BULK => (LingerTimeouts::AFTER_BULK, None),
-        Wire::Http2(_) if traffic.owed == 0 => (LingerTimeouts::NONE, None),
-        Wire::Http2(_) | Wire::Opaque => (LingerTimeouts::AFTER_IDLING, None),
-        _ if waits.is_some_and(|waits| traffic.owed > waits.written_before) => {
-            (LingerTimeouts::AFTER_RESPONSE, Some(starts_a_request))
-        }
-        _ => (LingerTimeouts::AFTER_IDLING, Some(|_| true)),
+        Wire::Http1 if !status.is_stopping() => (After::Refusal, kernel::unread(io) > 0),
+        _ if !status.is_stopping() => (After::Frames, false),
+        _ if traffic.is_upgraded() => (After::Upgrade, true),
+        Wire::Http2(_) => (After::Frames, traffic.owed > 0),
+        Wire::Opaque => (After::Frames, true),
+        _ if waits.is_some_and(|it| traffic.owed > it.written_before) => (After::Response, true),
+        _ => (After::Idling, true),
     };
-    let close = Close::new(is_broken, traffic.is_upgraded() && status.is_stopping());
     // A broken response is in the report already, and nothing makes it whole.
     let owed = if is_broken && status.is_cut() { 0 } else { traffic.owed_at_close() };
-    (status.is_stopping() || is_broken || !timeouts.limit.is_zero() || owed > INITIAL_WINDOW)
-        .then_some(Linger { written: traffic.written, owed, close, timeouts, is_request })
+    Some(Linger { written: traffic.written, owed, after, expects_input, is_broken })
+        .filter(|linger| linger.is_needed(status))
 }

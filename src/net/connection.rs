@@ -1,5 +1,3 @@
-//! What runs around each operation on a stock server's connection.
-
 //! The IO that a stock server gets, and what runs around each operation on it.
 
 use std::any::Any;

@@ -4,18 +4,12 @@ use std::collections::BTreeMap;
 use std::io::IoSlice;
 
 use crate::http::FITS_A_WINDOW;
+use crate::socket::frames::{
+    DATA, END_STREAM, Frame, GOAWAY, HEADERS, LOW_BITS, Parser, RST_STREAM, SETTINGS, WINDOW_UPDATE,
+};
 
-const DATA: u8 = 0;
-const HEADERS: u8 = 1;
-const RST_STREAM: u8 = 3;
-const SETTINGS: u8 = 4;
-const GOAWAY: u8 = 7;
-const WINDOW_UPDATE: u8 = 8;
-const END_STREAM: u8 = 1;
 const INITIAL_WINDOW_SIZE: u64 = 4;
 const DEFAULT_WINDOW: i64 = 65_535;
-/// Stream ids and window increments have 31 bits.
-const LOW_BITS: u32 = u32::MAX >> 1;
 
 #[derive(Default)]
 pub(super) struct Http2 {
@@ -61,16 +55,12 @@ impl Http2 {
 
     /// Follows the first `count` bytes of `bufs`, and returns whether they completed a frame of a
     /// response that is owed.
-    pub(super) fn write(&mut self, bufs: &[IoSlice<'_>], mut count: usize) -> bool {
+    pub(super) fn write(&mut self, bufs: &[IoSlice<'_>], count: usize) -> bool {
         let mut is_response = false;
-        for buf in bufs {
-            let written = &buf[..buf.len().min(count)];
-            count -= written.len();
-            self.output.feed(written, |frame, field| {
-                is_response |= frame.kind <= HEADERS && frame.stream <= self.streams.last_owed();
-                self.streams.sent(frame, field);
-            });
-        }
+        self.output.feed_written(bufs, count, |frame, field| {
+            is_response |= frame.kind <= HEADERS && frame.stream <= self.streams.last_owed();
+            self.streams.sent(frame, field);
+        });
         is_response
     }
 
@@ -179,71 +169,6 @@ impl Streams {
                 self.open.retain(|&id, _| id <= last);
             }
             _ => {}
-        }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Frame {
-    length: u32,
-    kind: u8,
-    flags: u8,
-    stream: u32,
-}
-
-/// Splits one direction into frames, wherever its reads or writes happen to end.
-#[derive(Default)]
-struct Parser {
-    /// The last bytes, which hold the header or the field that is being read.
-    recent: u128,
-    /// The offset in the frame, its header included.
-    offset: u32,
-    frame: Frame,
-}
-
-impl Parser {
-    const HEADER: u32 = 9;
-
-    /// Calls `on` for each field that matters, and then with `None` at the end of each frame.
-    fn feed(&mut self, mut bytes: &[u8], mut on: impl FnMut(Frame, Option<u64>)) {
-        while let [byte, ..] = bytes {
-            let payload = self.offset.checked_sub(Self::HEADER);
-            let width = match (self.frame.kind, payload) {
-                (_, None) => Self::HEADER,
-                (SETTINGS, _) => 6,
-                (WINDOW_UPDATE | GOAWAY, Some(..4)) => 4,
-                _ => 0,
-            };
-            let count = match (width, payload) {
-                (0, Some(done)) => bytes.len().min((self.frame.length - done) as usize),
-                _ => 1,
-            };
-            bytes = &bytes[count..];
-            self.offset += count as u32;
-            self.recent = self.recent << 8 | u128::from(*byte);
-            match payload {
-                None if self.offset == Self::HEADER => self.frame = Frame::from_header(self.recent),
-                None => continue,
-                Some(done) if width > 0 && (done + 1) % width == 0 => {
-                    on(self.frame, Some(self.recent as u64 & (u64::MAX >> (64 - 8 * width))));
-                }
-                Some(_) => {}
-            }
-            if self.offset == Self::HEADER + self.frame.length {
-                on(self.frame, None);
-                self.offset = 0;
-            }
-        }
-    }
-}
-
-impl Frame {
-    fn from_header(bits: u128) -> Self {
-        Self {
-            length: (bits >> 48) as u32 & 0xff_ffff,
-            kind: (bits >> 40) as u8,
-            flags: (bits >> 32) as u8,
-            stream: bits as u32 & LOW_BITS,
         }
     }
 }

@@ -162,7 +162,7 @@ impl Waits {
         self.leaving.take_if(|&mut (before, mark, _)| (before, mark) != (claim, progress));
         let mut since = self.leaving.get_or_insert((claim, progress, Instant::now())).2;
         if claim == Claim::Endless {
-            since = since.max(state.last_departure().unwrap_or(since + state.departure_time()));
+            since = state.all_dismissed_at(since);
         }
         ready!(self.alarm.wait_until(since + wait));
         if claim != Claim::Nothing || traffic.is_blocked {

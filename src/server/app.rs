@@ -1,10 +1,11 @@
 //! What a server can serve. This is a trait so that a mistake gets a message of its own.
 
+/// The body of the requests that an [`App`] gets. It is the same type as `axum::body::Body`.
+pub use axum_core::body::Body;
 use bytes::Bytes;
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::service::Body;
 use crate::BoxError;
 
 /// An axum `Router`, tonic's `Routes`, or any Tower service that takes a `Request<`[`Body`]`>`, which

@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+#[cfg(feature = "tls")]
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,20 +12,25 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tower_layer::Layer;
 
 use super::address::Bind;
-use super::app::App;
+use super::app::{App, Body};
 use super::connection::{self, Config};
+use super::facts::Limits;
 use super::handshake::Handshake;
 use super::io::Accepted;
-use super::lifecycle::Limits;
 use super::listen::{Endpoint, Serving};
 use super::protocols::Protocols;
-use super::service::Body;
+#[cfg(feature = "tls")]
+use super::tls;
 use crate::budget::LONGEST;
 use crate::drain::describe_panic;
 use crate::http::{DrainLayer, Exempt, NoExemptions, Refuse, Unavailable};
 use crate::shutdown::SetupError;
 use crate::socket::timeouts::{HANDSHAKE_TIMEOUT, HEAD_TIMEOUT};
 use crate::{BoxError, Drain, Shutdown};
+
+/// Linux counts the time in whole seconds, and allows just over nine hours.
+const KEEPALIVE_RANGE: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(9 * 60 * 60);
 
 /// Serves HTTP/1, HTTP/2, WebSockets and gRPC, and loses no request when its drain stops.
 ///
@@ -48,7 +55,7 @@ use crate::{BoxError, Drain, Shutdown};
 pub struct Server<S, R = Unavailable, E = NoExemptions> {
     app: S,
     layer: DrainLayer<R, E>,
-    pub(super) settings: Settings,
+    settings: Settings,
     /// This is picked where the types are given. A wrong one then fails there, and not at the
     /// `.await` with the advice to remove that.
     start: fn(S, DrainLayer<R, E>, Settings) -> Starting,
@@ -56,9 +63,9 @@ pub struct Server<S, R = Unavailable, E = NoExemptions> {
 
 type Starting = Pin<Box<dyn Future<Output = Result<Serving, SetupError>> + Send>>;
 
-pub(super) struct Settings {
-    pub(super) endpoint: Endpoint,
-    pub(super) handshake: Handshake,
+struct Settings {
+    endpoint: Endpoint,
+    handshake: Handshake,
     protocols: Protocols,
     limits: Limits,
     /// The first setting that made no sense.
@@ -139,7 +146,7 @@ where
         }
         handshake.offer(protocols.names());
         let config = Arc::new(Config { protocols, handshake, limits });
-        let service = layer.for_drain(open.drain()).layer(app).comparing_probes();
+        let service = layer.for_drain(&open.drain).layer(app).comparing_probes();
         open.start(Box::new(move |client| {
             connection::spawn(config.clone(), service.clone(), client)
         }))
@@ -199,6 +206,30 @@ impl<S, R, E> Server<S, R, E> {
         self
     }
 
+    /// Serves TLS with a certificate chain and its private key, each in a PEM file or both in one.
+    ///
+    /// Renewed files are served within a few seconds, with no restart. Until both are whole, match
+    /// and are valid, the old certificate stays, and the log says why.
+    ///
+    /// rustls needs one crypto provider. If your dependencies turn on none or both of them, call
+    /// `install_default` on one first.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Self {
+        match tls::configure(chain.as_ref(), key.as_ref()) {
+            Ok(tls) => self.settings.handshake.tls = Some(tls),
+            Err(error) => return self.fail(error),
+        }
+        self
+    }
+
+    /// Serves TLS with a rustls configuration of your own, such as one that asks for client
+    /// certificates. If it lists no ALPN protocols, it gets HTTP/2 and HTTP/1.1.
+    #[cfg(feature = "tls")]
+    pub fn tls_config(mut self, config: impl Into<Arc<tls::ServerConfig>>) -> Self {
+        self.settings.handshake.tls = Some((config.into(), None));
+        self
+    }
+
     /// Turns HTTP/2 off, and with it gRPC.
     pub fn http1_only(mut self) -> Self {
         self.settings.protocols.serves_http2 = false;
@@ -239,6 +270,40 @@ impl<S, R, E> Server<S, R, E> {
         self.check("max_connection_age", age)
     }
 
+    /// Stops accepting while this many connections are open. New clients wait in the accept queue
+    /// while the longest idle connections are closed, and a stop still serves them. The default is
+    /// a little under the limit on descriptors.
+    pub fn max_connections(mut self, limit: usize) -> Self {
+        if limit == 0 {
+            return self
+                .fail(SetupError::system("use 0 as max_connections", "it must be 1 or more"));
+        }
+        self.settings.endpoint.max_connections = Some(limit);
+        self
+    }
+
+    /// Has TCP probe a client that has been silent for `idle`, and drop it if about as long again
+    /// passes with no answer. The default is 60 s, and `None` turns the probes off.
+    pub fn tcp_keepalive(mut self, idle: Option<Duration>) -> Self {
+        if let Some(idle) = idle.filter(|idle| !KEEPALIVE_RANGE.contains(idle)) {
+            let action = format!("use {idle:?} as the tcp_keepalive");
+            return self.fail(SetupError::system(action, "it must be from 1 second to 9 hours"));
+        }
+        self.settings.endpoint.keepalive = Some(idle);
+        self
+    }
+
+    /// Sets the permissions of the Unix socket that the server binds, such as `0o660`, before any
+    /// client can connect. By default the umask decides. A socket that is passed in keeps its own.
+    pub fn unix_mode(mut self, mode: u32) -> Self {
+        if mode > 0o777 {
+            let action = format!("use {mode} as the unix_mode");
+            return self.fail(SetupError::system(action, "write it in octal, as 0o660"));
+        }
+        self.settings.endpoint.unix_mode = Some(mode);
+        self
+    }
+
     /// Changes hyper's own settings.
     ///
     /// ```
@@ -262,7 +327,7 @@ impl<S, R, E> Server<S, R, E> {
         }
     }
 
-    pub(super) fn check(self, name: &str, time: Duration) -> Self {
+    fn check(self, name: &str, time: Duration) -> Self {
         if time.is_zero() || time > LONGEST {
             let action = format!("use {time:?} as the {name}");
             let error = SetupError::system(action, "it must be more than zero, and at most a year");
@@ -271,7 +336,7 @@ impl<S, R, E> Server<S, R, E> {
         self
     }
 
-    pub(super) fn fail(mut self, error: SetupError) -> Self {
+    fn fail(mut self, error: SetupError) -> Self {
         self.settings.error.get_or_insert(error);
         self
     }

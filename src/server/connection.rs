@@ -5,26 +5,27 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 
-use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 
 use super::accept::Client;
-use super::app::App;
-use super::cancels::Followed;
+use super::app::{App, Body};
+use super::cancels::Cancels;
+use super::decision::Step;
+use super::facts::{Limits, Protocol};
 use super::handshake::{Handshake, Peer};
-use super::io::{Accepted, Transport, Wire, as_io};
-use super::lifecycle::{Lifecycle, Limits, Protocol, Step};
+use super::io::{Accepted, Wire, as_io};
+use super::lifecycle::Lifecycle;
 use super::protocols::Protocols;
-use super::service::{Body, Service};
+use super::service::Service;
+use super::transport::Transport;
 use super::tunnel::Tunnel;
-use crate::drain::{State, Status, Until};
+use crate::drain::{Instant, State, Status, Until, scatter};
 use crate::http::debts::{Debts, Flag};
 use crate::http::{DrainService, Exempt, Refuse};
-use crate::socket::linger::{BULK, Close, INITIAL_WINDOW, IsRequest, Linger};
-use crate::socket::timeouts::LingerTimeouts;
-use crate::socket::{HTTP2_PREFACE, starts_a_request};
+use crate::socket::HTTP2_PREFACE;
+use crate::socket::linger::{After, BULK, INITIAL_WINDOW, Linger};
 use crate::{BoxError, Wait};
 
 /// This is the size of hyper's own first read.
@@ -44,7 +45,9 @@ where
     E: Exempt<Body> + Send + 'static,
 {
     let Client { stream, peer, number, slot } = client;
-    let debts = Debts::new(service.state(), config.limits.expiry(number));
+    // It is within a tenth either way, so that connections made together do not retire together.
+    let expiry = |age| Instant::now() + age * 9 / 10 + scatter(age / 5, number);
+    let debts = Debts::new(service.state(), config.limits.max_age.map(expiry));
     let wire = Arc::new(Wire::new(debts, stream, peer));
     let mut lifecycle = Lifecycle::new(wire, config.limits, number, slot);
     // A task is as large as all that it ever keeps across an await, so each part is boxed in turn.
@@ -54,12 +57,10 @@ where
         let connection = greeted.await.map(|(io, peer)| {
             let service = Service::new(service, &lifecycle.wire, peer);
             let Protocols { http1, http2, .. } = &config.protocols;
-            if lifecycle.protocol == Protocol::Http2 {
-                let io = TokioIo::new(Followed::new(io, &lifecycle.wire));
-                return Hyper::Http2(Box::pin(http2.serve_connection(io, service)));
+            match lifecycle.protocol {
+                Protocol::Http2 => Hyper::Http2(Box::pin(http2.serve_connection(io, service))),
+                _ => Hyper::Http1(Box::pin(http1.serve_connection(io, service).with_upgrades())),
             }
-            let connection = http1.serve_connection(TokioIo::new(io), service);
-            Hyper::Http1(Box::pin(connection.with_upgrades()))
         });
         let served = match connection {
             Some(Hyper::Http1(mut it)) => {
@@ -86,7 +87,7 @@ async fn greet(
     lifecycle: &mut Lifecycle,
     config: &Config,
     opened: oneshot::Sender<Arc<Tunnel>>,
-) -> Option<(Transport, Peer)> {
+) -> Option<(TokioIo<Transport>, Peer)> {
     let (mut io, mut peer) = (Accepted::new(&lifecycle.wire, None), Peer::default());
     if config.handshake.is_needed() {
         lifecycle.protocol = Protocol::Handshake;
@@ -110,8 +111,8 @@ async fn greet(
     log_error(drive(lifecycle, pin!(read_first), |_| ()).await?)?;
     let is_http2 = config.protocols.serves_http2 && first.starts_with(HTTP2_PREFACE);
     lifecycle.protocol = if is_http2 { Protocol::Http2 } else { Protocol::Http1 };
-    io.put_back(Bytes::from(first));
-    Some((io, peer))
+    (io.unread, io.cancels) = (Some(first.into()), is_http2.then(Cancels::new));
+    Some((TokioIo::new(io), peer))
 }
 
 /// Polls `future` until it ends, or until the lifecycle ends the connection.
@@ -162,25 +163,20 @@ async fn finish(lifecycle: &mut Lifecycle, tunnel: Option<Arc<Tunnel>>) {
     if is_bulk && is_retired && !is_broken && state.status().is_in_service() {
         outwait_reader(io, state).await;
     }
-    let is_stopping = state.status().is_stopping();
-    let timeouts = match lifecycle.protocol {
-        _ if !(is_stopping || is_retired || lifecycle.may_be_sending) => LingerTimeouts::NONE,
-        Protocol::Handshake => LingerTimeouts::AFTER_IDLING,
-        Protocol::Http2 if is_bulk => LingerTimeouts::AFTER_BULK,
-        _ if wire.is_closed() => LingerTimeouts::NONE,
-        Protocol::Http1 if !is_upgraded => LingerTimeouts::AFTER_RESPONSE,
-        _ => LingerTimeouts::AFTER_IDLING,
-    };
-    let is_request: Option<IsRequest> = match lifecycle.protocol {
+    let after = match lifecycle.protocol {
         // A TLS client sends its request right behind the end of its handshake.
-        Protocol::Handshake if wire.is_closed() && wire.written() > 0 => Some(|_| true),
-        Protocol::Http1 if !wire.is_closed() && !is_upgraded => Some(starts_a_request),
-        _ => None,
+        Protocol::Handshake if wire.is_closed() && wire.written() > 0 => After::Idling,
+        Protocol::Http1 if is_upgraded => After::Upgrade,
+        Protocol::Http1 if !wire.is_closed() => After::Response,
+        _ => After::Frames,
     };
-    // While serving, a connection lingers only for output that a signal could still catch unsent.
-    if is_stopping || is_broken || !timeouts.limit.is_zero() || owed > INITIAL_WINDOW {
-        let close = Close::new(is_broken, is_upgraded && is_stopping);
-        Linger { written: wire.written(), owed, close, timeouts, is_request }.run(io, state).await;
+    // After a FIN hyper has read on for long enough, except in a handshake.
+    let has_waited = wire.is_closed() && !is_bulk && lifecycle.protocol != Protocol::Handshake;
+    let is_leaving = state.status().is_stopping() || is_retired;
+    let expects_input = (is_leaving || lifecycle.may_be_sending) && !has_waited;
+    let linger = Linger { written: wire.written(), owed, after, expects_input, is_broken };
+    if linger.is_needed(state.status()) {
+        linger.run(io, state).await;
     }
 }
 

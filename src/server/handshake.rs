@@ -18,7 +18,7 @@ pub(super) type OnAccept = Box<
 pub(super) struct Handshake {
     pub(super) on_accept: Option<OnAccept>,
     #[cfg(feature = "tls")]
-    pub(super) tls: Option<std::sync::Arc<tokio_rustls::rustls::ServerConfig>>,
+    pub(super) tls: Option<super::tls::Tls>,
     /// Adds what every request is to know of its client's address.
     pub(super) connect_info: Option<fn(std::net::SocketAddr, &mut Extensions)>,
 }
@@ -35,7 +35,7 @@ impl Handshake {
     /// A configuration that lists no protocols gets those that the server speaks.
     pub(super) fn offer(&mut self, protocols: &[&str]) {
         #[cfg(feature = "tls")]
-        if let Some(config) = self.tls.as_mut().filter(|config| config.alpn_protocols.is_empty()) {
+        if let Some((config, _)) = self.tls.as_mut().filter(|tls| tls.0.alpn_protocols.is_empty()) {
             let names = protocols.iter().map(|name| name.as_bytes().to_vec());
             std::sync::Arc::make_mut(config).alpn_protocols = names.collect();
         }
@@ -52,7 +52,10 @@ impl Handshake {
             io = Accepted::new(&wire, Some(on_accept(io).await?));
         }
         #[cfg(feature = "tls")]
-        if let Some(config) = &self.tls {
+        if let Some((config, renewing)) = &self.tls {
+            if let Some(renewing) = renewing {
+                renewing.look().await;
+            }
             let stream = tokio_rustls::TlsAcceptor::from(config.clone()).accept(io).await?;
             #[cfg(feature = "tonic")]
             peer.for_grpc.insert(tonic::transport::server::Connected::connect_info(&stream));

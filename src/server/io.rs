@@ -1,4 +1,4 @@
-//! A connection's IO: the socket, whatever wraps it, and what hyper gets.
+//! A connection's IO: the socket, and whatever wraps it.
 //!
 //! ```text
 //! hyper ─▶ Transport ─▶ Accepted ─▶ TLS, or a tunnel ─▶ Accepted ─▶ Wire ◀─ the connection's task
@@ -15,13 +15,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::oneshot;
 
 use super::accept::Stream;
-use super::tunnel::Tunnel;
-use crate::http::debts::{Debts, Flag};
+use crate::http::debts::Debts;
 use crate::socket::cut_error;
 use crate::socket::kernel::{self, Backlog, Io};
 use crate::sync::Mutex;
@@ -36,7 +33,7 @@ pub(super) struct Wire {
     written: AtomicU64,
     is_blocked: AtomicBool,
     /// Something other than line ends has been read since the last request's input.
-    has_heard: AtomicBool,
+    pub(super) has_heard: AtomicBool,
     /// The FIN is to be sent, and requests from now on are too late.
     is_closed: AtomicBool,
     /// The offset past which an HTTP/2 client wants nothing, plus one. Zero is no such offset.
@@ -45,7 +42,7 @@ pub(super) struct Wire {
 }
 
 /// What the kernel said of a socket, as offsets in its input and output.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Peek {
     pub(super) arrived: u64,
     pub(super) sent: u64,
@@ -176,7 +173,7 @@ pub(super) fn as_io(stream: &mut Stream) -> &mut dyn Io {
 pub struct Accepted {
     pub(super) wire: Arc<Wire>,
     /// What lies between this and the wire, if anything does.
-    wrapper: Option<Box<dyn Io>>,
+    pub(super) wrapper: Option<Box<dyn Io>>,
 }
 
 impl Accepted {
@@ -253,125 +250,5 @@ impl AsyncWrite for Accepted {
 impl fmt::Debug for Accepted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Accepted").field("peer", &self.peer_addr()).finish_non_exhaustive()
-    }
-}
-
-/// The IO that hyper gets.
-///
-/// It can close the connection behind hyper's back. hyper then reads on, so a request that crosses
-/// the FIN is parsed and counted on either protocol.
-pub(super) struct Transport {
-    io: Accepted,
-    /// The input that was read in order to tell the protocol.
-    unread: Option<Bytes>,
-    is_shut_down: bool,
-    /// Gives a tunnel to the connection's task.
-    opened: Option<oneshot::Sender<Arc<Tunnel>>>,
-}
-
-impl Transport {
-    pub(super) fn new(io: Accepted, opened: oneshot::Sender<Arc<Tunnel>>) -> Self {
-        Self { io, unread: None, is_shut_down: false, opened: Some(opened) }
-    }
-
-    pub(super) fn put_back(&mut self, input: Bytes) {
-        self.unread = Some(input);
-    }
-
-    #[cold]
-    fn poll_read_rarely(
-        &mut self,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if let Some(mut unread) = self.unread.take().filter(Bytes::has_remaining) {
-            buf.put_slice(&unread.split_to(unread.len().min(buf.remaining())));
-            self.unread = Some(unread).filter(Bytes::has_remaining);
-            return Poll::Ready(Ok(()));
-        }
-        if self.io.wire.is_closed() && !self.is_shut_down {
-            ready!(Pin::new(&mut self.io).poll_shutdown(cx))?;
-            self.is_shut_down = true;
-        }
-        Pin::new(&mut self.io).poll_read(cx, buf)
-    }
-
-    /// From here on a handler has the IO, and may never poll it, so the connection's task shares it.
-    #[cold]
-    fn enter_tunnel(&mut self) {
-        let wire = self.io.wire.clone();
-        wire.debts.take(Flag::Upgrading);
-        let beneath = Accepted::new(&wire, self.io.wrapper.take());
-        let (tunnel, handle) = Tunnel::open(beneath);
-        self.io.wrapper = Some(Box::new(handle));
-        if let Some(opened) = self.opened.take() {
-            let _ = opened.send(tunnel);
-        }
-    }
-}
-
-impl AsyncRead for Transport {
-    #[inline(always)]
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        if self.unread.is_some() || self.io.wire.is_closed() {
-            ready!(self.poll_read_rarely(cx, buf))?;
-        } else {
-            ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
-        }
-        // Some clients send a line end after a body, and that is not the start of a head.
-        if buf.filled()[before..].iter().any(|byte| !matches!(byte, b'\r' | b'\n')) {
-            self.io.wire.has_heard.store(true, Relaxed);
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Transport {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    #[inline]
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        if self.is_shut_down {
-            return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
-        }
-        Pin::new(&mut self.io).poll_write_vectored(cx, bufs)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
-    }
-
-    #[inline]
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.is_shut_down {
-            return Poll::Ready(Ok(()));
-        }
-        // hyper flushes only once it has written all that it had, so the 101 is behind us.
-        if self.io.wire.debts.is(Flag::Upgrading) {
-            self.enter_tunnel();
-        }
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.is_shut_down {
-            return Poll::Ready(Ok(()));
-        }
-        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -6,53 +6,12 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-use super::Server;
 use super::accept::{Acceptor, Listening, Serve};
 use super::address::{Address, Target, describe};
 use crate::budget::SetupError;
 use crate::socket::accept::Source;
 use crate::socket::queue::{Ownership, Queue};
 use crate::{Drain, Shutdown};
-
-/// Linux counts the time in whole seconds, and allows just over nine hours.
-const KEEPALIVE_RANGE: std::ops::RangeInclusive<Duration> =
-    Duration::from_secs(1)..=Duration::from_secs(9 * 60 * 60);
-
-impl<S, R, E> Server<S, R, E> {
-    /// Stops accepting while this many connections are open. New clients wait in the accept queue
-    /// while the longest idle connections are closed, and a stop still serves them. The default is
-    /// a little under the limit on descriptors.
-    pub fn max_connections(mut self, limit: usize) -> Self {
-        if limit == 0 {
-            return self
-                .fail(SetupError::system("use 0 as max_connections", "it must be 1 or more"));
-        }
-        self.settings.endpoint.max_connections = Some(limit);
-        self
-    }
-
-    /// Has TCP probe a client that has been silent for `idle`, and drop it if about as long again
-    /// passes with no answer. The default is 60 s, and `None` turns the probes off.
-    pub fn tcp_keepalive(mut self, idle: Option<Duration>) -> Self {
-        if let Some(idle) = idle.filter(|idle| !KEEPALIVE_RANGE.contains(idle)) {
-            let action = format!("use {idle:?} as the tcp_keepalive");
-            return self.fail(SetupError::system(action, "it must be from 1 second to 9 hours"));
-        }
-        self.settings.endpoint.keepalive = Keepalive::Chosen(idle);
-        self
-    }
-
-    /// Sets the permissions of the Unix socket that the server binds, such as `0o660`, before any
-    /// client can connect. By default the umask decides. A socket that is passed in keeps its own.
-    pub fn unix_mode(mut self, mode: u32) -> Self {
-        if mode > 0o777 {
-            let action = format!("use {mode} as the unix_mode");
-            return self.fail(SetupError::system(action, "write it in octal, as 0o660"));
-        }
-        self.settings.endpoint.unix_mode = Some(mode);
-        self
-    }
-}
 
 /// A server that has started. It runs on if this is dropped.
 #[derive(Clone, Debug)]
@@ -73,20 +32,16 @@ pub(super) struct Endpoint {
     target: Target,
     /// The stop that the server is a part of, and its name there.
     pub(super) part_of: Option<(Shutdown, String)>,
-    max_connections: Option<usize>,
-    keepalive: Keepalive,
-    unix_mode: Option<u32>,
-}
-
-enum Keepalive {
-    /// The default, unless the socket came with a setting of its own.
-    Usual,
-    Chosen(Option<Duration>),
+    pub(super) max_connections: Option<usize>,
+    /// Unless one is chosen, a socket keeps the setting that it came with, or gets the default.
+    pub(super) keepalive: Option<Option<Duration>>,
+    pub(super) unix_mode: Option<u32>,
 }
 
 /// An endpoint that is listening, but not yet accepting.
 pub(super) struct Open {
-    drain: Drain,
+    /// A listener that was given has its own.
+    pub(super) drain: Drain,
     queues: Vec<Queue<Listening>>,
     part_of: Option<(Shutdown, String)>,
     /// The program opened the socket itself. Its next version would do the same, and would not take
@@ -102,7 +57,7 @@ impl Endpoint {
             target,
             part_of: None,
             max_connections: None,
-            keepalive: Keepalive::Usual,
+            keepalive: None,
             unix_mode: None,
         }
     }
@@ -123,7 +78,7 @@ impl Endpoint {
         for (socket, ownership) in sockets {
             let listening = Listening::from_socket(socket).map_err(unusable)?;
             let mut queue = Queue::new(drain.state(), listening, ownership);
-            if let Keepalive::Chosen(idle) = keepalive {
+            if let Some(idle) = keepalive {
                 queue.set_keepalive(idle);
             }
             queues.push(queue);
@@ -155,11 +110,6 @@ fn find_sockets(
 }
 
 impl Open {
-    /// The drain that the server stops with. A listener that was given has its own.
-    pub(super) fn drain(&self) -> &Drain {
-        &self.drain
-    }
-
     /// Whether every client will have an IP address.
     pub(super) fn is_tcp(&self) -> bool {
         self.queues.iter().all(|queue| matches!(queue.source, Listening::Tcp(_)))

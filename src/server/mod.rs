@@ -9,6 +9,8 @@ mod app;
 mod builder;
 mod cancels;
 mod connection;
+mod decision;
+mod facts;
 #[cfg(feature = "tonic")]
 mod grpc;
 mod handshake;
@@ -20,14 +22,14 @@ mod room;
 mod service;
 #[cfg(feature = "tls")]
 mod tls;
+mod transport;
 mod tunnel;
 mod upload;
 mod websocket;
 
 pub use self::address::Bind;
-pub use self::app::App;
+pub use self::app::{App, Body};
 pub use self::builder::Server;
 pub use self::io::Accepted;
 pub use self::listen::Serving;
 pub use self::protocols::{Executor, Protocols};
-pub use self::service::Body;

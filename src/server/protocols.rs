@@ -7,7 +7,7 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
 use crate::drain::{Event, Until};
-use crate::http::debts::take_offer;
+use crate::http::debts::{Debt, take_offer};
 use crate::{BoxError, Phase, Wait};
 
 /// hyper's builders, which [`Server::hyper`](super::Server::hyper) lends out.
@@ -75,7 +75,7 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executo
                 () = task => {}
                 () = Wait::new(state, Until::CUT) => {}
             }
-            if token.is_endless()
+            if token.debt == Debt::Endless
                 && state.status().reached(Phase::Closing)
                 && let Some(mut guard) = guard.and_then(Arc::into_inner)
             {

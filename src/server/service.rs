@@ -6,13 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-/// The body of the requests that an [`App`] gets. It is the same type as `axum::body::Body`.
-pub use axum_core::body::Body;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 
-use super::app::App;
+use super::app::{App, Body};
 use super::handshake::Peer;
 use super::io::Wire;
 use super::upload::Upload;

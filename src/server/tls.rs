@@ -1,24 +1,24 @@
 //! TLS from PEM files, which are read again when they are renewed.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
-use std::{fmt, io};
 
 use tokio::time::Instant;
+pub(super) use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{CertificateError, Error, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{CertificateError, Error, RootCertStore};
 
-use super::Server;
 use crate::budget::SetupError;
+use crate::socket::on_a_thread;
 use crate::sync::Mutex;
 
 /// A handshake looks at the files if none has for this long. A file that changed within this time
@@ -27,30 +27,9 @@ const LOOK_PERIOD: Duration = Duration::from_secs(1);
 /// No chain comes near this, so a longer file is the wrong one.
 const MAX_FILE: u64 = 1 << 20;
 
-impl<S, R, E> Server<S, R, E> {
-    /// Serves TLS with a certificate chain and its private key, each in a PEM file or both in one.
-    ///
-    /// Renewed files are served within a few seconds, with no restart. Until both are whole, match
-    /// and are valid, the old certificate stays, and the log says why.
-    ///
-    /// rustls needs one crypto provider. If your dependencies turn on none or both of them, call
-    /// `install_default` on one first.
-    pub fn tls(self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Self {
-        match configure(chain.as_ref(), key.as_ref()) {
-            Ok(config) => self.tls_config(config),
-            Err(error) => self.fail(error),
-        }
-    }
+pub(super) type Tls = (Arc<ServerConfig>, Option<Arc<Renewing>>);
 
-    /// Serves TLS with a rustls configuration of your own, such as one that asks for client
-    /// certificates. If it lists no ALPN protocols, it gets HTTP/2 and HTTP/1.1.
-    pub fn tls_config(mut self, config: impl Into<Arc<ServerConfig>>) -> Self {
-        self.settings.handshake.tls = Some(config.into());
-        self
-    }
-}
-
-fn configure(chain: &Path, key: &Path) -> Result<ServerConfig, SetupError> {
+pub(super) fn configure(chain: &Path, key: &Path) -> Result<Tls, SetupError> {
     #[allow(deprecated, reason = "nothing else takes the provider that the program has chosen")]
     let builder = catch_unwind(ServerConfig::builder).map_err(|_| {
         let cause = "rustls has no crypto provider, or two; depend on rustls with its feature `ring`, \
@@ -60,16 +39,19 @@ fn configure(chain: &Path, key: &Path) -> Result<ServerConfig, SetupError> {
     let provider = builder.crypto_provider().clone();
     let files = Files { chain: chain.to_owned(), key: key.to_owned(), provider };
     let served = Served { identity: files.load()?, looked_at: Instant::now(), problem: None };
-    let renewing = Renewing { files, served: Mutex::new(served) };
-    Ok(builder.with_no_client_auth().with_cert_resolver(Arc::new(renewing)))
+    let renewing = Arc::new(Renewing { files: Arc::new(files), served: Mutex::new(served) });
+    Ok((builder.with_no_client_auth().with_cert_resolver(renewing.clone()).into(), Some(renewing)))
 }
 
 /// Gives each handshake the last good certificate.
-struct Renewing {
-    files: Files,
+#[derive(Debug)]
+pub(super) struct Renewing {
+    /// A look that is under way shares this.
+    files: Arc<Files>,
     served: Mutex<Served>,
 }
 
+#[derive(Debug)]
 struct Served {
     identity: Arc<CertifiedKey>,
     looked_at: Instant,
@@ -79,22 +61,29 @@ struct Served {
 
 impl ResolvesServerCert for Renewing {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let mut served = self.served.lock();
-        if served.looked_at.elapsed() < LOOK_PERIOD {
-            return Some(served.identity.clone());
-        }
-        served.looked_at = Instant::now();
-        // Other handshakes do not wait for the disk.
-        drop(served);
-        let loaded = self.files.reload();
+        Some(self.served.lock().identity.clone())
+    }
+}
+
+impl Renewing {
+    /// Call this before each handshake. Only the one that looks waits for the disk.
+    pub(super) async fn look(&self) {
+        let files = {
+            let mut served = self.served.lock();
+            if served.looked_at.elapsed() < LOOK_PERIOD || Arc::strong_count(&self.files) > 1 {
+                return;
+            }
+            served.looked_at = Instant::now();
+            self.files.clone()
+        };
+        let loaded = on_a_thread(move || files.reload()).await;
         let mut served = self.served.lock();
         match loaded {
             Some(Ok(identity)) => {
                 if identity.cert != served.identity.cert {
                     log!(info, "serving the renewed certificate {:?}", self.files.chain);
                 }
-                served.identity = identity;
-                served.problem = None;
+                (served.identity, served.problem) = (identity, None);
             }
             Some(Err(problem)) if served.problem.as_ref() != Some(&problem) => {
                 crate::log::warn(&format!("the old certificate is still served: {problem}"));
@@ -102,16 +91,10 @@ impl ResolvesServerCert for Renewing {
             }
             Some(Err(_)) | None => {}
         }
-        Some(served.identity.clone())
     }
 }
 
-impl fmt::Debug for Renewing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Renewing").field("chain", &self.files.chain).finish_non_exhaustive()
-    }
-}
-
+#[derive(Debug)]
 struct Files {
     chain: PathBuf,
     key: PathBuf,

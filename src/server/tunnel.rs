@@ -102,13 +102,9 @@ impl Tunnel {
 
     /// Sends our Close, and reads on until the client's, because a message may cross ours.
     async fn close_websocket(&self, state: &State) {
-        let wait = peer_wait(&state.schedule());
-        let wait = match state.time_left() {
-            _ if state.status().is_cut() => LAST_WRITE,
-            Some(left) => wait.min(left / 2),
-            None => wait,
-        };
-        let deadline = Instant::now() + wait;
+        let (schedule, now) = (state.schedule(), Instant::now());
+        let wait = schedule.fit(peer_wait(&schedule), now);
+        let deadline = now + if state.status().is_cut() { LAST_WRITE } else { wait };
         let send_close = poll_fn(|cx| {
             let Shared { io, websocket, .. } = &mut *self.shared.lock();
             if let Some(websocket) = websocket {

@@ -131,16 +131,7 @@ pub(super) mod handshakes {
     }
 
     /// How many have begun on this port, and have not finished.
-    ///
-    /// To read the host's table of sockets can take long, so a thread does it. One of tokio's pool
-    /// would stay on, and the stop would take it for the app's.
-    pub(crate) async fn count(address: SocketAddr) -> Option<usize> {
-        let (tell, told) = tokio::sync::oneshot::channel();
-        std::thread::Builder::new().spawn(move || tell.send(read_tables(address))).ok()?;
-        told.await.ok()?
-    }
-
-    fn read_tables(address: SocketAddr) -> Option<usize> {
+    pub(crate) fn count(address: SocketAddr) -> Option<usize> {
         const SYN_RECV: &str = "03";
 
         let port = format!(":{:04X}", address.port());
@@ -162,15 +153,13 @@ pub(super) mod handshakes {
 /// Other systems cannot turn new clients away without closing the port.
 #[cfg(not(target_os = "linux"))]
 pub(super) mod handshakes {
-    use socket2::Socket;
-
-    pub(crate) fn refuse_new(_: &Socket) -> bool {
+    pub(crate) fn refuse_new(_: &socket2::Socket) -> bool {
         false
     }
 
-    pub(crate) fn allow_new(_: &Socket) {}
+    pub(crate) fn allow_new(_: &socket2::Socket) {}
 
-    pub(crate) async fn count(_: std::net::SocketAddr) -> Option<usize> {
+    pub(crate) fn count(_: std::net::SocketAddr) -> Option<usize> {
         None
     }
 }

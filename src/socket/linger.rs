@@ -10,9 +10,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until};
 
 use super::kernel::{self, Backlog, Io};
+use super::starts_a_request;
 use super::timeouts::{KERNEL_CHECK, LingerTimeouts, STALLED_CHECK, peer_wait};
 use crate::Wait;
-use crate::drain::{Event, Name, State, Until, WorkKind};
+use crate::drain::{Event, Name, State, Status, Until, WorkKind};
 use crate::sync::Arc;
 
 pub(crate) const UNDELIVERED: Name =
@@ -22,50 +23,56 @@ pub(crate) const BULK: u64 = 64 * 1024;
 /// TCP sends this much without waiting to hear from the client, so less is never left unsent.
 pub(crate) const INITIAL_WINDOW: u64 = 14 * 1024;
 
-pub(crate) type IsRequest = fn(&[u8]) -> bool;
+type IsRequest = fn(&[u8]) -> bool;
+
+/// What a connection was doing last, which tells what its client may still send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum After {
+    /// The rest of an upload, or another request.
+    Response,
+    /// The rest of an upload.
+    Refusal,
+    /// A request, whatever it looks like.
+    Idling,
+    /// Frames or records that are no request.
+    Frames,
+    /// The same, but in a stop the client closes first, as it should after a WebSocket's Close.
+    Upgrade,
+}
 
 pub(crate) struct Linger {
     pub(crate) written: u64,
     /// The output up to here has to be sent. The rest is waited for only while it is being read.
     pub(crate) owed: u64,
-    pub(crate) close: Close,
-    pub(crate) timeouts: LingerTimeouts,
-    /// Picks out input that is a request which came too late.
-    pub(crate) is_request: Option<IsRequest>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Close {
-    /// The FIN goes first.
-    Fin,
-    /// The client closes first, as it should after a WebSocket's close frame.
-    Passive,
-    /// The last response is incomplete, and must not look whole.
-    Reset,
-}
-
-impl Close {
-    pub(crate) fn new(is_broken: bool, ends_an_upgrade: bool) -> Self {
-        match (is_broken, ends_an_upgrade) {
-            (true, _) => Self::Reset,
-            (false, true) => Self::Passive,
-            (false, false) => Self::Fin,
-        }
-    }
+    pub(crate) after: After,
+    /// Without this, input is discarded only while output is waited for.
+    pub(crate) expects_input: bool,
+    /// The last response is incomplete, so the close is a reset.
+    pub(crate) is_broken: bool,
 }
 
 impl Linger {
+    /// While serving, a connection lingers only for output that a signal could still catch unsent.
+    pub(crate) fn is_needed(&self, status: Status) -> bool {
+        status.is_stopping() || self.is_broken || self.expects_input || self.owed > INITIAL_WINDOW
+    }
+
     /// Ends when the socket can be closed. If the cut comes first, it records the loss.
     pub(crate) async fn run(self, io: &mut dyn Io, state: &Arc<State>) {
         let mut cut = Wait::new(state, Until::CUT);
-        let mut input = Input::new(self.is_request);
-        let mut output = Output::new();
-        // If only the client's close can tell what has arrived, the client needs a reason to close.
-        let sends_fin = match self.close {
-            Close::Fin => true,
-            Close::Passive => self.owed > INITIAL_WINDOW && Backlog::ask(io).is_none(),
-            Close::Reset => false,
+        let (timeouts, is_request): (_, Option<IsRequest>) = match self.after {
+            After::Response => (LingerTimeouts::AFTER_RESPONSE, Some(starts_a_request)),
+            After::Refusal => (LingerTimeouts::AFTER_RESPONSE, None),
+            After::Idling => (LingerTimeouts::AFTER_IDLING, Some(|_| true)),
+            After::Frames if self.owed >= BULK => (LingerTimeouts::AFTER_BULK, None),
+            After::Frames | After::Upgrade => (LingerTimeouts::AFTER_IDLING, None),
         };
+        let timeouts = if self.expects_input { timeouts } else { LingerTimeouts::NONE };
+        let (mut input, mut output) = (Input::new(is_request), Output::new());
+        let is_passive = self.after == After::Upgrade && state.status().is_stopping();
+        // If only the client's close can tell what has arrived, the client needs a reason to close.
+        let sends_fin = !self.is_broken
+            && (!is_passive || (self.owed > INITIAL_WINDOW && Backlog::ask(io).is_none()));
         if sends_fin {
             // This fails only if the client has gone, and the first read shows that.
             let _ = io.shutdown().await;
@@ -82,8 +89,8 @@ impl Linger {
                 }
                 output.next_look()
             } else {
-                let quiet_ends = input.quiet_ends(*delivered_at.get_or_insert(now), self.timeouts);
-                if status.is_cut() || self.close == Close::Reset {
+                let quiet_ends = input.quiet_ends(*delivered_at.get_or_insert(now), timeouts);
+                if status.is_cut() || self.is_broken {
                     break;
                 } else if output.is_moving(state) && !status.has_notice_of_cut() {
                     output.next_look()
@@ -103,7 +110,7 @@ impl Linger {
                 () = input.discard(io, state) => {}
             }
         }
-        if self.close == Close::Reset {
+        if self.is_broken {
             kernel::reset_on_close(io);
         }
     }

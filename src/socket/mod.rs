@@ -1,6 +1,7 @@
 //! What any server has to do with a socket so that closing it loses nothing.
 
 pub(crate) mod accept;
+pub(crate) mod frames;
 pub(crate) mod kernel;
 pub(crate) mod linger;
 pub(crate) mod queue;
@@ -24,4 +25,14 @@ pub(crate) fn cut_error() -> io::Error {
 pub(crate) fn starts_a_request(input: &[u8]) -> bool {
     let method = input.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
     method >= 3 && input.get(method) == Some(&b' ')
+}
+
+/// Runs what may block for long. A thread of tokio's pool would stay on afterwards, and a stop would
+/// take it for the app's.
+pub(crate) async fn on_a_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Option<T> + Send + 'static,
+) -> Option<T> {
+    let (tell, told) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || tell.send(work())).ok()?;
+    told.await.ok()?
 }

@@ -243,7 +243,8 @@ async fn outwait_handshakes(address: SocketAddr, state: Arc<State>) {
     let until = since + schedule.closing_window();
     let last_look = async {
         loop {
-            let (now, unfinished) = (Instant::now(), handshakes::count(address).await);
+            let now = Instant::now();
+            let unfinished = super::on_a_thread(move || handshakes::count(address)).await;
             if unfinished == Some(0) || now >= until {
                 return unfinished;
             }

@@ -1,5 +1,8 @@
-//! Checks the real `src/drain` under every interleaving, by compiling it against loom's primitives.
+//! Checks the real `src/drain` and `Debts` under every interleaving, by compiling them against loom's primitives.
 
+#[path = "../../src/http/debts.rs"]
+#[allow(dead_code, reason = "the rest of the crate is not here to use it")]
+mod debts;
 #[path = "../../src/drain/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the rest of the crate is not here to use it")]
 mod drain;
@@ -13,7 +16,10 @@ use loom::future::block_on;
 use loom::sync::atomic::AtomicBool;
 use loom::thread;
 
-use crate::drain::{Drain, Gate, Link, LinkKind, Phase, ReadinessHold, Status, Unready, Until};
+use crate::debts::{Debt, Debts, Flag, Token};
+use crate::drain::{
+    Drain, Gate, Guard, Link, LinkKind, Phase, ReadinessHold, Status, Unready, Until,
+};
 
 fn model(scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -215,5 +221,24 @@ struct Woken(std::sync::atomic::AtomicBool);
 impl Wake for Woken {
     fn wake(self: std::sync::Arc<Self>) {
         self.0.store(true, Relaxed);
+    }
+}
+
+/// A connection's task that missed the last settlement would sleep until the cut.
+#[test]
+fn watch_against_settle() {
+    for count in [1, 2] {
+        model(move || {
+            let debts = sync::Arc::new(Debts::new(Drain::new().state(), None));
+            let tokens: Vec<_> = (0..count).map(|_| Token::new(&debts, Debt::Request)).collect();
+            for token in tokens {
+                thread::spawn(move || drop(token));
+            }
+            block_on(std::future::poll_fn(|cx| {
+                debts.watch(cx.waker());
+                if debts.owes(Debt::Request) { Poll::Pending } else { Poll::Ready(()) }
+            }));
+            assert!(debts.is(Flag::Queued), "the response would be taken for written");
+        });
     }
 }

@@ -1,9 +1,28 @@
 //! Stands in for `src/sync.rs`.
 
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 pub use loom::sync::atomic::{AtomicU32, AtomicUsize};
+
+/// loom orders a `SeqCst` load only against `SeqCst` stores, and an atomic's first value is none.
+pub struct AtomicBool(loom::sync::atomic::AtomicBool);
+
+impl Default for AtomicBool {
+    fn default() -> Self {
+        let flag = loom::sync::atomic::AtomicBool::new(false);
+        flag.store(false, SeqCst);
+        Self(flag)
+    }
+}
+
+impl Deref for AtomicBool {
+    type Target = loom::sync::atomic::AtomicBool;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
 
 #[derive(Default)]
 pub struct Mutex<T>(loom::sync::Mutex<T>);

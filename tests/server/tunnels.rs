@@ -6,7 +6,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower_drain::{Budget, Server};
 
-use crate::common::client::{read_head, read_rest};
+use crate::common::client::{PREFACE, frames, read_head, read_rest};
 use crate::common::soon;
 use crate::rig::{Io, Rig, Setup, brisk, cut_names, everywhere, hasty};
 use crate::streams::websocket_over_http2;
@@ -78,5 +78,19 @@ fn what_a_tunnel_wrote_before_it_ended_is_owed() {
         let _stalled = open(&rig, "CONNECT", "test:80").await;
         rig.in_flight(0).await;
         assert_eq!(cut_names(&rig.report().await), ["response not delivered"]);
+    });
+}
+
+/// hyper resets such a stream, and spawns no task for it.
+#[test]
+fn a_tunnel_over_http2_that_never_opens_holds_nothing_up() {
+    everywhere(async |setup| {
+        let app = Router::new().fallback(async || [("content-length", "1")]);
+        let rig = Rig::new(setup, brisk()).serve(app, |server| server).await;
+        let mut client = rig.connect().await;
+        let connect = frames::frame(frames::HEADERS, 0b100, 1, b"\x02\x07CONNECT\x01\x04t:80");
+        client.write_all(&[PREFACE, &connect].concat()).await.unwrap();
+        frames::next(&mut client, frames::RST_STREAM).await.unwrap();
+        rig.expect_clean().await;
     });
 }
