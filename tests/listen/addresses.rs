@@ -6,7 +6,8 @@ use tower_drain::Drain;
 use tower_drain::net::Listener;
 
 use crate::common::client::{get, open, read_response};
-use crate::support::{ANY_PORT, assert_fails, server, start};
+use crate::rig::ANY_PORT;
+use crate::support::{assert_fails, server, start};
 
 fn has_ipv6() -> bool {
     TcpListener::bind("[::1]:0").is_ok()
@@ -73,7 +74,8 @@ mod unix {
 
     use super::*;
     use crate::common::client::send;
-    use crate::support::{alone, stop};
+    use crate::rig::Rig;
+    use crate::support::alone;
 
     async fn status_at(path: impl AsRef<Path>) -> u16 {
         let mut client = UnixStream::connect(path).await.unwrap();
@@ -145,10 +147,10 @@ mod unix {
         }
         let shutdown = tower_drain::Shutdown::from_env().unwrap();
         let address = start(shutdown.serve("http", "127.0.0.1:1", axum::Router::new())).await;
-        tokio::spawn(shutdown.run());
+        let rig = Rig::running(shutdown, address);
         assert_ne!(address.port(), 1);
         assert_eq!(get(address, "/livez").await.unwrap().0, 200);
         assert_eq!(status_at(std::env::var("SOCKET").unwrap()).await, 200);
-        assert!(stop(&shutdown).await.is_clean());
+        rig.expect_clean().await;
     }
 }

@@ -19,7 +19,8 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tower_drain::Server;
 
 use crate::common::{Log, soon};
-use crate::support::{ANY_PORT, assert_fails, server, start};
+use crate::rig::ANY_PORT;
+use crate::support::{assert_fails, server, start};
 
 const MARK: &str = "\u{feff}";
 

@@ -7,10 +7,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tower_drain::Drain;
 use tower_drain::net::Listener;
 
+use crate::common::Log;
 use crate::common::client::{open, read_response, send};
-use crate::common::examples::routes::routes;
-use crate::common::{Log, until};
-use crate::support::{ANY_PORT, assert_fails, server, shutdown, start, stop};
+use crate::rig::{ANY_PORT, PLAIN, Rig, usual};
+use crate::support::{assert_fails, server, start};
 
 /// The server does several rounds of work for `served`, so it would have answered `waiting` by then.
 async fn assert_waits(waiting: &TcpStream, served: &mut TcpStream) {
@@ -41,19 +41,16 @@ async fn at_the_limit_a_client_waits_until_another_leaves() {
 
 #[tokio::test]
 async fn a_stop_serves_the_clients_that_wait_behind_the_limit() {
-    let shutdown = shutdown(60);
-    let drain = shutdown.drain();
-    let address = start(shutdown.serve("http", ANY_PORT, routes(&drain)).max_connections(1)).await;
-    tokio::spawn(shutdown.run());
-    let busy = open(address, "/slow?ms=999999").await;
-    until(async || drain.in_flight() == 1).await;
+    let rig = Rig::start_with(PLAIN, usual(60), |server| server.max_connections(1)).await;
+    let (address, busy) = (rig.address, rig.open("/slow?ms=999999").await);
+    rig.in_flight(1).await;
     let waiting = [open(address, "/").await, open(address, "/").await];
-    shutdown.stop("test");
+    rig.shutdown.stop("test");
     for mut client in waiting {
         assert_eq!(read_response(&mut client).await.unwrap().0, 200);
     }
     drop(busy);
-    assert!(stop(&shutdown).await.is_clean());
+    rig.expect_clean().await;
 }
 
 #[tokio::test]
@@ -103,21 +100,20 @@ async fn with_no_descriptor_free_an_idle_connection_is_closed_too() {
 #[tokio::test]
 #[cfg(target_os = "linux")]
 async fn a_handshake_on_loopback_that_ends_after_the_close_is_served() {
-    use crate::support::Kind;
+    use crate::rig::Kind;
 
-    for kind in [Kind::Own, Kind::Stock] {
-        let shutdown = shutdown(60);
-        let address = kind.serve(&shutdown, ANY_PORT).await;
+    for kind in [Kind::Own, Kind::Axum] {
+        let rig = Rig::of(kind, usual(60)).await;
         let socket = tokio::net::TcpSocket::new_v4().unwrap();
         SockRef::from(&socket).set_tcp_quickack(false).unwrap();
-        let mut client = socket.connect(address).await.unwrap();
-        shutdown.stop("test");
+        let mut client = socket.connect(rig.address).await.unwrap();
+        rig.shutdown.stop("test");
         tokio::time::sleep(Duration::from_millis(30)).await;
         send(&mut client, "/").await;
         let answer = read_response(&mut client).await.map(|(status, _)| status);
         assert_eq!(answer.map_err(|error| error.kind()), Ok(200), "{kind:?}");
         drop(client);
-        assert!(stop(&shutdown).await.is_clean());
+        rig.expect_clean().await;
     }
 }
 
@@ -169,9 +165,9 @@ async fn a_setting_that_makes_no_sense_is_named() {
 #[tokio::test]
 async fn a_socket_that_turns_out_to_be_shared_still_works_after_the_stop() {
     let other = std::net::TcpListener::bind(ANY_PORT).unwrap();
-    let shutdown = shutdown(60);
+    let shutdown = tower_drain::Shutdown::new(usual(60)).unwrap();
     let address =
         start(shutdown.serve("http", other.try_clone().unwrap(), axum::Router::new())).await;
-    assert!(stop(&shutdown).await.is_clean());
+    Rig::running(shutdown, address).expect_clean().await;
     std::net::TcpStream::connect_timeout(&address, Duration::from_secs(20)).unwrap();
 }

@@ -11,7 +11,8 @@ use tower_drain::{Drain, Server};
 use crate::common::client::{read_response, send};
 use crate::common::examples::routes::routes;
 use crate::common::{soon, until};
-use crate::support::{Kind, shutdown, start, stop};
+use crate::rig::{Kind, Rig, usual};
+use crate::support::start;
 
 /// The far end of the link that `.ci/network-link.py` makes.
 fn far(port: u16) -> SocketAddr {
@@ -22,18 +23,18 @@ fn far(port: u16) -> SocketAddr {
 #[tokio::test]
 #[ignore = "needs .ci/network"]
 async fn a_handshake_that_finishes_as_the_port_closes_is_served() {
-    for (kind, address) in [(Kind::Own, "0.0.0.0:0"), (Kind::Own, ":0"), (Kind::Stock, "0.0.0.0:0")]
+    for (kind, address) in [(Kind::Own, "0.0.0.0:0"), (Kind::Own, ":0"), (Kind::Axum, "0.0.0.0:0")]
     {
-        let shutdown = shutdown(60);
-        let address = far(kind.serve(&shutdown, address).await.port());
+        let rig = Rig::listening(kind, usual(60), address).await;
+        let address = far(rig.address.port());
         // The client is connected, but the server will not know until the last packet has crossed.
         let mut client = soon(TcpStream::connect(address)).await.unwrap();
-        shutdown.stop("test");
+        rig.shutdown.stop("test");
         send(&mut client, "/").await;
         let answer = read_response(&mut client).await.map(|(status, _)| status);
         assert_eq!(answer.map_err(|error| error.kind()), Ok(200), "{kind:?}");
         drop(client);
-        assert!(stop(&shutdown).await.is_clean());
+        rig.expect_clean().await;
         assert!(soon(TcpStream::connect(address)).await.is_err());
     }
 }

@@ -7,83 +7,70 @@ use axum::Router;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
 use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 use tower::Layer;
 use tower_drain::http::DrainLayer;
-use tower_drain::net::Listener;
-use tower_drain::{Drain, Phase};
+use tower_drain::{Drain, Phase, Shutdown};
 
 use crate::common::client::{read_head, read_response, send, upgrade};
 use crate::common::soon;
-use crate::support::{ANY_PORT, Kind, alone, shutdown, stop};
+use crate::rig::{Kind, Rig, bind, connect_narrow, cut_names, on_both, usual};
+use crate::support::alone;
 
 /// This much fits the server's buffers, and not those of a narrow client.
 const KIB: usize = 300;
 
-async fn connect_narrow(address: SocketAddr) -> TcpStream {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_recv_buffer_size(16 * 1024).unwrap();
-    socket.connect(address).await.unwrap()
-}
-
 async fn begin_download(address: SocketAddr) -> TcpStream {
-    let mut client = connect_narrow(address).await;
+    let mut client = connect_narrow(address, 16).await;
     send(&mut client, &format!("/kb?n={KIB}")).await;
     read_head(&mut client).await.unwrap();
     client
 }
 
-async fn assert_loss_is_reported(shutdown: &tower_drain::Shutdown) {
-    let report = stop(shutdown).await;
-    let cut: Vec<_> = report.cut().iter().map(|work| work.name()).collect();
-    assert_eq!(cut, ["response not delivered"], "{report}");
+async fn assert_loss_is_reported(rig: &Rig) {
+    let report = rig.report().await;
+    assert_eq!(cut_names(&report), ["response not delivered"], "{report}");
 }
 
 mod on_any_kernel {
     use super::*;
 
-    async fn on_both(test: impl AsyncFn(Kind)) {
-        tokio::join!(test(Kind::Own), test(Kind::Stock));
-    }
+    const KINDS: [Kind; 2] = [Kind::Own, Kind::Axum];
 
     #[tokio::test]
     async fn a_response_that_is_never_read_makes_the_exit_unclean() {
-        on_both(async |kind| {
-            let shutdown = shutdown(8);
-            let _client = begin_download(kind.serve(&shutdown, ANY_PORT).await).await;
-            assert_loss_is_reported(&shutdown).await;
-        })
-        .await;
+        let test = async |rig: Rig| {
+            let _client = begin_download(rig.address).await;
+            assert_loss_is_reported(&rig).await;
+        };
+        on_both(KINDS, 8, test).await;
     }
 
     #[tokio::test]
     async fn a_late_reader_gets_it_all_and_need_not_close() {
-        on_both(async |kind| {
-            let shutdown = shutdown(60);
-            let mut client = begin_download(kind.serve(&shutdown, ANY_PORT).await).await;
-            shutdown.stop("test");
-            soon(shutdown.drain().reached(Phase::Draining)).await;
+        let test = async |rig: Rig| {
+            let mut client = begin_download(rig.address).await;
+            rig.stop_until(Phase::Draining).await;
             soon(client.read_exact(&mut vec![0; KIB << 10])).await.unwrap();
-            assert!(stop(&shutdown).await.is_clean());
-        })
-        .await;
+            rig.expect_clean().await;
+        };
+        on_both(KINDS, 60, test).await;
     }
 
     #[tokio::test]
     async fn a_client_that_resets_is_owed_nothing() {
-        on_both(async |kind| {
-            let shutdown = shutdown(60);
-            drop(begin_download(kind.serve(&shutdown, ANY_PORT).await).await);
-            assert!(stop(&shutdown).await.is_clean());
-        })
-        .await;
+        let test = async |rig: Rig| {
+            drop(begin_download(rig.address).await);
+            rig.expect_clean().await;
+        };
+        on_both(KINDS, 60, test).await;
     }
 }
 
 #[tokio::test]
 async fn under_a_stock_server_what_a_websocket_wrote_is_owed_unless_it_sent_its_client_away() {
     let stop_after = async |code| {
-        let shutdown = shutdown(6);
+        let shutdown = Shutdown::new(usual(6)).unwrap();
         let drain = shutdown.drain();
         let export = async move |mut socket: WebSocket| {
             socket.send(vec![0; KIB << 10].into()).await.unwrap();
@@ -91,14 +78,14 @@ async fn under_a_stock_server_what_a_websocket_wrote_is_owed_unless_it_sent_its_
             socket.send(Message::Close(Some(close))).await.unwrap();
         };
         let app = Router::new().fallback(async move |it: WebSocketUpgrade| it.on_upgrade(export));
-        let listener = Listener::new(&drain, TcpListener::bind(ANY_PORT).await.unwrap());
-        let mut stalled = connect_narrow(listener.local_addr().unwrap()).await;
+        let (listener, address) = bind(&drain).await;
+        let mut stalled = connect_narrow(address, 16).await;
         let closed = listener.closed();
         let server = axum::serve(listener, DrainLayer::new(&drain).layer(app));
         shutdown.server("http", server.with_graceful_shutdown(closed));
-        tokio::spawn(shutdown.run());
+        let rig = Rig::running(shutdown, address);
         upgrade(&mut stalled, "/").await;
-        stop(&shutdown).await.is_clean()
+        rig.report().await.is_clean()
     };
     assert_eq!(tokio::join!(stop_after(1000), stop_after(1001)), (false, true));
 }
@@ -108,8 +95,8 @@ async fn unsent_output_is_seen_with_no_descriptor_free() {
     if !alone::is_child() {
         return alone::assert_passes(&mut alone::command(r#"ulimit -n 64 && exec "$@""#));
     }
-    let shutdown = shutdown(8);
-    let _client = begin_download(Kind::Stock.serve(&shutdown, ANY_PORT).await).await;
+    let rig = Rig::of(Kind::Axum, usual(8)).await;
+    let _client = begin_download(rig.address).await;
     tokio::spawn(async {
         let mut files = Vec::new();
         loop {
@@ -117,14 +104,14 @@ async fn unsent_output_is_seen_with_no_descriptor_free() {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     });
-    assert_loss_is_reported(&shutdown).await;
+    assert_loss_is_reported(&rig).await;
 }
 
 #[tokio::test]
 async fn a_stalled_reader_is_kept_and_is_seldom_looked_at() {
     let drain = Drain::new();
-    let mut listener = Listener::new(&drain, TcpListener::bind(ANY_PORT).await.unwrap());
-    let mut client = connect_narrow(listener.local_addr().unwrap()).await;
+    let (mut listener, address) = bind(&drain).await;
+    let mut client = connect_narrow(address, 16).await;
     let (mut connection, _) = listener.accept().await;
     soon(connection.write_all(&vec![0; KIB << 10])).await.unwrap();
     drop((connection, listener));
@@ -146,8 +133,8 @@ async fn a_stalled_reader_is_kept_and_is_seldom_looked_at() {
 
 #[tokio::test]
 async fn a_stock_server_lets_an_upload_end_after_an_early_answer() {
-    let address = Kind::Stock.serve(&shutdown(60), ANY_PORT).await;
-    let mut client = TcpStream::connect(address).await.unwrap();
+    let rig = Rig::of(Kind::Axum, usual(60)).await;
+    let mut client = rig.tcp().await;
     let head = b"POST /deny HTTP/1.1\r\nHost: test\r\nContent-Length: 16777216\r\n\r\n";
     let request = [head, &vec![0; 16 << 20][..]].concat();
     soon(client.write_all(&request)).await.expect("the upload was reset");

@@ -9,4 +9,6 @@ mod connections;
 mod distant_by_script;
 #[cfg(target_os = "linux")]
 mod lingering;
+#[path = "../common/rig.rs"]
+mod rig;
 mod support;

@@ -7,9 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower_drain::{Budget, Phase};
 
 use crate::common::client::{PREFACE, frames};
-use crate::rig::{Io, Rig, Setup, ms};
-
-const PLAIN: Setup = Setup { is_threaded: false, is_tls: false };
+use crate::rig::{Io, PLAIN, Rig, ms};
 
 fn with_long_delay() -> Budget {
     Budget::new().grace(ms(4_000_000)).delay(ms(1_000_000))

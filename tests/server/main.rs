@@ -12,6 +12,7 @@ mod limits;
 mod maintenance;
 mod responses;
 mod restarts;
+#[path = "../common/rig.rs"]
 mod rig;
 mod room;
 mod start;

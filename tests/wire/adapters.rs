@@ -9,7 +9,7 @@ use tower_drain::{Phase, Shutdown};
 use crate::common::client::{get, open, read_response};
 use crate::common::examples::routes::routes;
 use crate::common::until;
-use crate::server::{Server, bind, patient};
+use crate::rig::{Rig, bind, usual};
 
 #[tokio::test]
 async fn the_layer_around_a_whole_router_can_give_connect_info() {
@@ -24,7 +24,7 @@ async fn the_layer_around_a_whole_router_can_give_connect_info() {
 
 #[tokio::test]
 async fn any_listener_for_axum_can_be_wrapped_and_is_closed_by_the_stop() {
-    let shutdown = Shutdown::new(patient()).unwrap();
+    let shutdown = Shutdown::new(usual(60)).unwrap();
     let (drain, socket) = (shutdown.drain(), TcpListener::bind("127.0.0.1:0").await.unwrap());
     let listener = Listener::from_axum(&drain, axum::serve::ListenerExt::tap_io(socket, |_| ()));
     let (address, closed) = (listener.local_addr().unwrap(), listener.closed());
@@ -33,7 +33,7 @@ async fn any_listener_for_axum_can_be_wrapped_and_is_closed_by_the_stop() {
     let mut queued = open(address, "/slow?ms=10").await;
     shutdown.stop("test");
     drain.advance(Phase::Closing);
-    let server = Server::running(shutdown, address);
+    let server = Rig::running(shutdown, address);
     assert_eq!(read_response(&mut queued).await.unwrap().0, 200);
     drop(queued);
     server.expect_clean().await;

@@ -13,9 +13,9 @@ use tower_drain::{Budget, Drain, Phase, Shutdown};
 
 use crate::common::examples::pacer::{DOWNLOAD, EVENTS, Pace, Pacer, call, call_slow};
 use crate::common::soon;
-use crate::server::{Server, bind, patient};
+use crate::rig::{Rig, bind, usual};
 
-async fn start(budget: Budget, gate: fn(&Drain) -> Drain) -> (Server, Channel, Drain) {
+async fn start(budget: Budget, gate: fn(&Drain) -> Drain) -> (Rig, Channel, Drain) {
     let shutdown = Shutdown::new(budget).unwrap();
     let (drain, gate) = (shutdown.drain(), gate(&shutdown.drain()));
     let (listener, address) = bind(&drain).await;
@@ -24,7 +24,7 @@ async fn start(budget: Budget, gate: fn(&Drain) -> Drain) -> (Server, Channel, D
     let router = builder.add_service(grpc_health(&drain, &["drill.Drill"])).add_service(Pacer);
     shutdown.server("grpc", router.serve_with_incoming_shutdown(listener, closed));
     let channel = Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy();
-    (Server::running(shutdown, address), channel, gate)
+    (Rig::running(shutdown, address), channel, gate)
 }
 
 fn ask(service: &str) -> HealthCheckRequest {
@@ -48,7 +48,7 @@ async fn read_all<T>(mut stream: tonic::Streaming<T>) -> (usize, Code) {
 
 #[tokio::test]
 async fn finite_streams_finish_and_endless_ones_end_as_unavailable() {
-    let (server, channel, _) = start(patient(), Drain::clone).await;
+    let (server, channel, _) = start(usual(60), Drain::clone).await;
     let finite = call(channel.clone(), DOWNLOAD, Pace { ms: 100, count: 15 }).await.unwrap();
     let endless = call(channel, EVENTS, Pace { ms: 10, count: 0 }).await.unwrap();
     let ((), finite, endless) =
@@ -58,7 +58,7 @@ async fn finite_streams_finish_and_endless_ones_end_as_unavailable() {
 
 #[tokio::test]
 async fn a_tonic_client_reads_a_refusal_as_unavailable() {
-    let (_server, channel, gate) = start(patient(), Drain::child).await;
+    let (_server, channel, gate) = start(usual(60), Drain::child).await;
     gate.start();
     let refusal = call_slow(channel, 0).await.unwrap_err();
     assert_eq!((refusal.code(), refusal.message()), (Code::Unavailable, "shutting down"));
@@ -66,7 +66,7 @@ async fn a_tonic_client_reads_a_refusal_as_unavailable() {
 
 #[tokio::test]
 async fn a_tonic_client_reads_a_cut_as_internal_before_or_after_the_first_message() {
-    let (server, channel, gate) = start(patient(), Drain::child).await;
+    let (server, channel, gate) = start(usual(60), Drain::child).await;
     let stream = call(channel.clone(), DOWNLOAD, Pace { ms: 10, count: 99_999 }).await.unwrap();
     let unary = tokio::spawn(call_slow(channel, 999_000));
     server.in_flight(2).await;
@@ -78,7 +78,7 @@ async fn a_tonic_client_reads_a_cut_as_internal_before_or_after_the_first_messag
 
 #[tokio::test]
 async fn health_checks_follow_readiness() {
-    let (server, channel, _) = start(patient().delay(Duration::from_secs(30)), Drain::clone).await;
+    let (server, channel, _) = start(usual(60).delay(Duration::from_secs(30)), Drain::clone).await;
     let check = async |service| -> Result<ServingStatus, Code> {
         let reply = HealthClient::new(channel.clone()).check(ask(service)).await;
         reply.map(|reply| reply.get_ref().status()).map_err(|status| status.code())
@@ -96,7 +96,7 @@ async fn health_checks_follow_readiness() {
 
 #[tokio::test]
 async fn a_health_watcher_hears_each_change_and_does_not_hold_the_exit() {
-    let (server, channel, _) = start(patient(), Drain::clone).await;
+    let (server, channel, _) = start(usual(60), Drain::clone).await;
     let watch = async |service| {
         HealthClient::new(channel.clone()).watch(ask(service)).await.unwrap().into_inner()
     };
@@ -116,8 +116,8 @@ async fn a_health_watcher_hears_each_change_and_does_not_hold_the_exit() {
 
 #[tokio::test]
 async fn silent_clients_and_half_a_preface_do_not_hang_tonic() {
-    let (server, channel, _) = start(patient(), Drain::clone).await;
-    let (_silent, mut halting) = (server.connect().await, server.connect().await);
+    let (server, channel, _) = start(usual(60), Drain::clone).await;
+    let (_silent, mut halting) = (server.tcp().await, server.tcp().await);
     halting.write_all(b"PRI * HTTP").await.unwrap();
     call_slow(channel, 0).await.unwrap();
     server.expect_clean().await;

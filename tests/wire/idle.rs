@@ -13,7 +13,8 @@ use crate::common::client::{
     PING, PREFACE, frames, http2, http2_get, http2_read, read_head, read_response, read_rest, send,
 };
 use crate::common::examples::routes::routes;
-use crate::server::{Server, settle};
+use crate::pipes::settle;
+use crate::rig::Rig;
 
 const A_WHILE: Duration = Duration::from_secs(40);
 
@@ -38,7 +39,7 @@ async fn no_client_without_work_holds_the_exit_or_makes_it_unclean() {
         (PREFACE, &PING.repeat(100), false),
     ];
     for (index, (opening, chatter, reads)) in clients.into_iter().enumerate() {
-        let server = Server::in_memory();
+        let server = Rig::in_memory();
         let ((mut input, mut output), chatter) =
             (tokio::io::split(server.connect()), chatter.to_vec());
         output.write_all(opening).await.unwrap();
@@ -64,7 +65,7 @@ async fn no_client_without_work_holds_the_exit_or_makes_it_unclean() {
 
 #[tokio::test(start_paused = true)]
 async fn a_buffered_response_reaches_a_slow_reader_after_the_work_and_the_hooks_are_over() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let (closed, is_closed) = tokio::sync::oneshot::channel();
     server.shutdown.close("database", async { closed.send(()).unwrap() });
     let mut client = server.connect();
@@ -82,7 +83,7 @@ async fn a_buffered_response_reaches_a_slow_reader_after_the_work_and_the_hooks_
 
 #[tokio::test(start_paused = true)]
 async fn a_response_that_is_never_read_is_reported_at_the_deadline() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let mut client = server.connect();
     send(&mut client, "/big?mb=1").await;
     settle().await;
@@ -91,7 +92,7 @@ async fn a_response_that_is_never_read_is_reported_at_the_deadline() {
 
 #[tokio::test(start_paused = true)]
 async fn a_response_that_waits_on_flow_control_is_not_taken_for_idle() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let (client, _connection) = http2(server.connect()).await;
     let response = http2_get(&client, "/big?mb=1").await.unwrap();
     server.stop_until(Phase::Draining).await;
@@ -102,7 +103,7 @@ async fn a_response_that_waits_on_flow_control_is_not_taken_for_idle() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stalled_http2_stream_is_cut_through_its_connection_before_the_hooks() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let drain = server.drain.clone();
     server.shutdown.close("check", async move { assert_eq!(drain.phase(), Phase::Drained) });
     let (client, _connection) = http2(server.connect()).await;
@@ -119,7 +120,7 @@ async fn a_stalled_http2_stream_is_cut_through_its_connection_before_the_hooks()
 
 #[tokio::test(start_paused = true)]
 async fn the_cut_reaches_a_request_whose_connection_is_only_being_flushed() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let mut client = server.connect();
     // With a second request in its buffer, hyper does not read while the first one runs.
     client
@@ -133,7 +134,7 @@ async fn the_cut_reaches_a_request_whose_connection_is_only_being_flushed() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cut_stream_has_no_last_chunk() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let mut client = server.connect();
     send(&mut client, "/download?chunks=9999&ms=1000").await;
     read_head(&mut client).await.unwrap();
@@ -144,7 +145,7 @@ async fn a_cut_stream_has_no_last_chunk() {
 
 #[tokio::test(start_paused = true)]
 async fn streams_that_cross_the_goaway_are_served() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let mut client = server.connect();
     client.write_all(PREFACE).await.unwrap();
     settle().await;
@@ -159,7 +160,7 @@ async fn streams_that_cross_the_goaway_are_served() {
 #[tokio::test(start_paused = true)]
 async fn a_client_that_ignores_its_goaway_does_not_hold_the_exit() {
     for path in ["/", "/slow?ms=300"] {
-        let server = Server::in_memory();
+        let server = Rig::in_memory();
         let (mut input, mut output) = tokio::io::split(server.connect());
         output.write_all(PREFACE).await.unwrap();
         tokio::spawn(async move { tokio::io::copy(&mut input, &mut tokio::io::sink()).await });
@@ -179,7 +180,7 @@ async fn a_client_that_ignores_its_goaway_does_not_hold_the_exit() {
 #[tokio::test(start_paused = true)]
 async fn a_routed_request_keeps_its_connection_after_the_drain() {
     let slow_peer = axum::Router::new().fallback(get(async || sleep(A_WHILE).await));
-    let server = Server::in_memory_with(|drain| {
+    let server = Rig::in_memory_with(|drain| {
         routes(drain).layer(DrainLayer::new(drain).fallback(slow_peer))
     });
     let mut client = server.connect();
@@ -196,7 +197,7 @@ async fn a_routed_request_keeps_its_connection_after_the_drain() {
 
 #[tokio::test(start_paused = true)]
 async fn without_the_layer_no_connection_is_taken_for_idle() {
-    let server = Server::in_memory_with(routes);
+    let server = Rig::in_memory_with(routes);
     let _counts_other_calls = tower_drain::track::TrackLayer::new(&server.drain);
     let (mut finishes, mut overruns) = (server.connect(), server.connect());
     send(&mut finishes, "/slow?ms=40000").await;
@@ -209,7 +210,7 @@ async fn without_the_layer_no_connection_is_taken_for_idle() {
 #[tokio::test(start_paused = true)]
 async fn a_small_response_that_waits_on_a_tiny_window_is_delivered_or_reported() {
     for reads in [true, false] {
-        let server = Server::in_memory();
+        let server = Rig::in_memory();
         let handshake =
             h2::client::Builder::new().initial_window_size(2).handshake(server.connect());
         let (client, connection) = handshake.await.unwrap();

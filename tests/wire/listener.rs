@@ -17,7 +17,7 @@ use crate::common::client::{self, read_response, send};
 use crate::common::examples::accept_loop;
 use crate::common::examples::routes::routes;
 use crate::common::{Log, soon};
-use crate::server::{Server, bind, patient};
+use crate::rig::{Rig, bind, usual};
 
 /// Connects without letting the runtime run, so that tokio hears of none of them.
 fn queue_up(address: SocketAddr, count: usize) -> Vec<TcpStream> {
@@ -98,7 +98,7 @@ async fn axum_keeps_connect_info() {
 #[tokio::test]
 #[cfg(unix)]
 async fn a_unix_socket_and_a_tcp_port_share_one_drain() {
-    let (shutdown, folder) = (Shutdown::new(patient()).unwrap(), tempfile::tempdir().unwrap());
+    let (shutdown, folder) = (Shutdown::new(usual(60)).unwrap(), tempfile::tempdir().unwrap());
     let (drain, path) = (shutdown.drain(), folder.path().join("socket"));
     let app = routes(&drain).layer(DrainLayer::new(&drain));
     let (unix, (tcp, address)) =
@@ -112,7 +112,7 @@ async fn a_unix_socket_and_a_tcp_port_share_one_drain() {
     send(&mut local, "/slow?ms=50").await;
     let mut remote = client::open(address, "/slow?ms=50").await;
     drain.advance(Phase::Closing);
-    Server::running(shutdown, ()).expect_clean().await;
+    Rig::running(shutdown, ()).expect_clean().await;
     assert_eq!(
         [read_response(&mut local).await.unwrap().0, read_response(&mut remote).await.unwrap().0],
         [200; 2]

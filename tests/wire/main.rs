@@ -6,8 +6,10 @@ mod common;
 mod grpc;
 mod idle;
 mod listener;
+mod pipes;
 mod protocols;
-mod server;
+#[path = "../common/rig.rs"]
+mod rig;
 mod sockets;
 mod streams;
 mod tls;

@@ -13,7 +13,7 @@ use tower_drain::http::{DrainLayer, Endless};
 use crate::common::client::{http2, http2_read};
 use crate::common::examples::routes::routes;
 use crate::common::soon;
-use crate::server::{Server, bind};
+use crate::rig::{Rig, bind};
 
 #[tokio::test]
 async fn the_layers_own_answers_to_head_have_no_body_over_http2() {
@@ -40,7 +40,7 @@ async fn an_endless_stream_ends_though_a_task_still_reads_its_request() {
         let kind = [("content-type", "application/grpc")];
         (kind, Extension(Endless::new()), Body::from_stream(replies))
     };
-    let server = Server::in_memory_with(|drain| {
+    let server = Rig::in_memory_with(|drain| {
         Router::new().route("/", post(chat)).layer(DrainLayer::new(drain))
     });
     let (mut client, _connection) = http2(server.connect()).await;

@@ -13,14 +13,14 @@ use crate::common::client::{
 use crate::common::examples::accept_loop;
 use crate::common::examples::routes::routes;
 use crate::common::{soon, until};
-use crate::server::{Flavour, Server, bind, on_both, patient};
+use crate::rig::{Kind, Rig, bind, connect_narrow, on_both, usual};
 
 #[tokio::test]
 async fn requests_on_their_way_at_the_close_are_served() {
-    let budget = patient().closing(Duration::from_secs(20));
-    for flavour in [Flavour::Axum, Flavour::Hyper] {
-        let server = Server::start(flavour, budget.clone()).await;
-        let (mut fresh, mut kept_alive) = (server.connect().await, server.connect().await);
+    let budget = usual(60).closing(Duration::from_secs(20));
+    for kind in [Kind::Axum, Kind::Hyper] {
+        let server = Rig::of(kind, budget.clone()).await;
+        let (mut fresh, mut kept_alive) = (server.tcp().await, server.tcp().await);
         send(&mut kept_alive, "/").await;
         read_response(&mut kept_alive).await.unwrap();
         server.stop_until(Phase::Closing).await;
@@ -67,9 +67,9 @@ async fn a_client_that_is_refused_in_the_middle_of_an_upload_can_read_why() {
 #[tokio::test]
 #[cfg(target_os = "linux")]
 async fn a_reader_that_pauses_and_keeps_sending_gets_everything() {
-    for flavour in [Flavour::Axum, Flavour::Hyper] {
-        let server = Server::start(flavour, patient()).await;
-        let mut client = server.connect_narrow().await;
+    for kind in [Kind::Axum, Kind::Hyper] {
+        let server = Rig::of(kind, usual(60)).await;
+        let mut client = connect_narrow(server.address, 32).await;
         let window =
             |stream| frames::frame(frames::WINDOW_UPDATE, 0, stream, &(4_u32 << 20).to_be_bytes());
         client
@@ -98,8 +98,8 @@ async fn a_reader_that_pauses_and_keeps_sending_gets_everything() {
 
 #[tokio::test]
 async fn a_large_response_with_unread_input_behind_it_arrives_whole() {
-    on_both(async |server| {
-        let mut client = server.connect_narrow().await;
+    on_both([Kind::Axum, Kind::Hyper], 60, async |server| {
+        let mut client = connect_narrow(server.address, 32).await;
         send(&mut client, "/big?mb=16").await;
         read_head(&mut client).await.unwrap();
         server.stop_until(Phase::Drained).await;
@@ -134,8 +134,8 @@ async fn a_cut_body_that_only_the_close_would_end_is_reset() {
 
 #[tokio::test]
 async fn no_header_causes_a_goaway() {
-    let server = Server::start(Flavour::Axum, patient().delay(Duration::from_secs(30))).await;
-    let (client, _connection) = http2(server.connect().await).await;
+    let server = Rig::of(Kind::Axum, usual(60).delay(Duration::from_secs(30))).await;
+    let (client, _connection) = http2(server.tcp().await).await;
     server.stop_until(Phase::LameDuck).await;
     for _ in 0..3 {
         let response = http2_get(&client, "/").await.unwrap();

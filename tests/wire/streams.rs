@@ -11,11 +11,12 @@ use tower_drain::shutdown::WorkKind;
 use crate::common::client::{self, read_head, read_response, read_rest, send, upgrade};
 use crate::common::examples::routes::routes;
 use crate::idle::cut;
-use crate::server::{Server, bind, on_both, settle};
+use crate::pipes::settle;
+use crate::rig::{Kind, Rig, bind, on_both};
 
 #[tokio::test(start_paused = true)]
 async fn a_finite_event_stream_runs_to_its_end() {
-    let server = Server::in_memory();
+    let server = Rig::in_memory();
     let mut client = server.connect();
     send(&mut client, "/download?chunks=40&ms=1000").await;
     read_head(&mut client).await.unwrap();
@@ -26,12 +27,12 @@ async fn a_finite_event_stream_runs_to_its_end() {
 
 #[tokio::test]
 async fn endless_events_long_polls_and_websockets_are_sent_away() {
-    on_both(async |server| {
+    on_both([Kind::Axum, Kind::Hyper], 60, async |server| {
         let (mut events, mut poll) = (
             client::open(server.address, "/events").await,
             client::open(server.address, "/poll").await,
         );
-        let mut socket = server.connect().await;
+        let mut socket = server.tcp().await;
         assert!(upgrade(&mut socket, "/ws").await.starts_with("http/1.1 101"));
         server.in_flight(3).await;
         server.expect_clean().await;
@@ -52,7 +53,7 @@ async fn a_websocket_is_work_after_its_server_has_returned_until_it_is_cut() {
             let _ = futures_util::StreamExt::forward(input, output).await;
         })
     };
-    let server = Server::in_memory_with(|drain| {
+    let server = Rig::in_memory_with(|drain| {
         axum::Router::new().route("/chat", get(deaf)).layer(DrainLayer::new(drain))
     });
     let mut socket = server.connect();
@@ -72,7 +73,7 @@ async fn an_upgrade_that_is_the_last_work_keeps_the_drain_open() {
         tokio::time::sleep(Duration::from_secs(5)).await;
         upgrade.on_upgrade(async |mut socket| drop(socket.recv().await))
     };
-    let server = Server::in_memory_with(|drain| {
+    let server = Rig::in_memory_with(|drain| {
         axum::Router::new().route("/", get(slow)).layer(DrainLayer::new(drain))
     });
     let mut socket = server.connect();
@@ -89,7 +90,7 @@ async fn an_upgrade_that_is_the_last_work_keeps_the_drain_open() {
 #[tokio::test(start_paused = true)]
 async fn a_websocket_belongs_to_the_drain_of_its_layer() {
     let mut tenant = None;
-    let server = Server::in_memory_with(|drain| {
+    let server = Rig::in_memory_with(|drain| {
         routes(drain).layer(DrainLayer::new(tenant.insert(drain.child())))
     });
     let (tenant, mut socket) = (tenant.unwrap(), server.connect());
@@ -107,7 +108,7 @@ async fn a_quiet_stream_is_not_taken_for_stalled_while_a_server_has_yet_to_be_to
         let events = futures_util::stream::pending::<std::io::Result<Event>>();
         (axum::Extension(Endless::new()), Sse::new(events))
     };
-    let server = Server::in_memory_with(|drain| {
+    let server = Rig::in_memory_with(|drain| {
         axum::Router::new().route("/", get(quiet)).layer(DrainLayer::new(drain))
     });
     let closed = bind(&server.drain).await.0.closed();

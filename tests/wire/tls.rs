@@ -19,7 +19,7 @@ use tower_drain::{Phase, Shutdown};
 use crate::common::client::{read_response, read_rest, send, upgrade};
 use crate::common::examples::pacer::{Pacer, call_slow};
 use crate::common::examples::routes::routes;
-use crate::server::{Server, bind, patient};
+use crate::rig::{Rig, bind, connect_narrow, usual};
 
 /// The start of a ClientHello.
 const STALLED: &[u8] = b"\x16\x03\x01\x02\x00\x01";
@@ -40,7 +40,7 @@ async fn under_rustls_work_finishes_and_a_stalled_handshake_holds_nothing_up() {
         .with_no_client_auth()
         .with_single_cert(vec![identity.cert.into()], identity.signing_key.into());
     let (acceptor, shutdown) =
-        (TlsAcceptor::from(Arc::new(config.unwrap())), Shutdown::new(patient()).unwrap());
+        (TlsAcceptor::from(Arc::new(config.unwrap())), Shutdown::new(usual(60)).unwrap());
     let ((listener, address), drain) = (bind(&shutdown.drain()).await, shutdown.drain());
     let app = DrainLayer::new(&drain).layer(routes(&drain));
     let (mut listener, graceful) = (listener, GracefulShutdown::new());
@@ -62,13 +62,13 @@ async fn under_rustls_work_finishes_and_a_stalled_handshake_holds_nothing_up() {
         }
         graceful.shutdown().await;
     });
-    let server = Server::running(shutdown, address);
+    let server = Rig::running(shutdown, address);
 
-    let mut stalled = server.connect().await;
+    let mut stalled = server.tcp().await;
     stalled.write_all(STALLED).await.unwrap();
     let connect = async || {
         connector
-            .connect("localhost".try_into().unwrap(), server.connect_narrow().await)
+            .connect("localhost".try_into().unwrap(), connect_narrow(server.address, 32).await)
             .await
             .unwrap()
     };
@@ -85,7 +85,7 @@ async fn under_rustls_work_finishes_and_a_stalled_handshake_holds_nothing_up() {
 
 #[tokio::test]
 async fn tonic_keeps_remote_addr_and_peer_certs() {
-    let (identity, shutdown) = (identity(), Shutdown::new(patient()).unwrap());
+    let (identity, shutdown) = (identity(), Shutdown::new(usual(60)).unwrap());
     let (pem, expected) = (identity.cert.pem(), identity.cert.der().clone());
     let (own, root) = (
         Identity::from_pem(&pem, identity.signing_key.serialize_pem()),
@@ -106,9 +106,9 @@ async fn tonic_keeps_remote_addr_and_peer_certs() {
     let closed = listener.closed();
     shutdown
         .server("grpc", builder.add_service(Pacer).serve_with_incoming_shutdown(listener, closed));
-    let server = Server::running(shutdown, address);
+    let server = Rig::running(shutdown, address);
 
-    let mut stalled = server.connect().await;
+    let mut stalled = server.tcp().await;
     stalled.write_all(STALLED).await.unwrap();
     let tls = ClientTlsConfig::new().domain_name("localhost").ca_certificate(root).identity(own);
     let channel =

@@ -15,7 +15,8 @@ use crate::common::client::{
 };
 use crate::common::examples::routes::{routes, slow};
 use crate::common::{Log, soon};
-use crate::server::{Server, settle};
+use crate::pipes::settle;
+use crate::rig::Rig;
 
 fn with_a_late_route(drain: &Drain) -> Router {
     routes(drain).layer(DrainLayer::new(drain)).route("/late", slow())
@@ -24,7 +25,7 @@ fn with_a_late_route(drain: &Drain) -> Router {
 #[tokio::test(start_paused = true)]
 async fn a_route_after_the_layer_is_waited_for_with_one_warning() {
     for is_http2 in [false, true] {
-        let (log, server) = (Log::capture(), Server::in_memory_with(with_a_late_route));
+        let (log, server) = (Log::capture(), Rig::in_memory_with(with_a_late_route));
         let (start, path) = (Instant::now(), "/late?ms=20000");
         let request = async || {
             let mut io = server.connect();
@@ -50,7 +51,7 @@ async fn a_route_after_the_layer_that_overruns_makes_the_exit_unclean() {
     let path = "/late?ms=999999";
     let http1 = format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").into_bytes();
     for request in [http1, [PREFACE, &frames::get(1, path)].concat()] {
-        let server = Server::in_memory_with(with_a_late_route);
+        let server = Rig::in_memory_with(with_a_late_route);
         let mut client = server.connect();
         client.write_all(&request).await.unwrap();
         settle().await;
@@ -75,7 +76,7 @@ async fn http2_streams_are_followed_wherever_the_frames_are_split() {
     ]
     .concat();
     for size in 1..=input.len() {
-        let (server, start) = (Server::in_memory_with(with_a_late_route), Instant::now());
+        let (server, start) = (Rig::in_memory_with(with_a_late_route), Instant::now());
         let mut client = server.connect();
         // hyper-util takes a preface that is split for HTTP/1.
         let (magic, frames) = input.split_at(24);
@@ -99,7 +100,7 @@ async fn a_websocket_counts_behind_middleware_that_awaits_or_spawns() {
             sleep(Duration::from_millis(5)).await;
             response
         };
-        let server = Server::in_memory_with(|drain| {
+        let server = Rig::in_memory_with(|drain| {
             routes(drain).layer(DrainLayer::new(drain)).layer(from_fn(middleware))
         });
         let mut client = server.connect();

@@ -17,7 +17,8 @@ use tower_drain::{Drain, Phase};
 use crate::common::client::{http2, read_response};
 use crate::common::soon;
 use crate::idle::cut;
-use crate::server::{Server, bind, patient, settle};
+use crate::pipes::settle;
+use crate::rig::{Rig, bind, usual};
 
 const STEPS: usize = 100;
 const STEP: Duration = Duration::from_millis(200);
@@ -35,10 +36,10 @@ fn app() -> (Router, UnboundedReceiver<Option<usize>>) {
     (app, lengths)
 }
 
-fn start() -> (Server<UnboundedSender<DuplexStream>>, UnboundedReceiver<Option<usize>>) {
+fn start() -> (Rig<UnboundedSender<DuplexStream>>, UnboundedReceiver<Option<usize>>) {
     let (app, lengths) = app();
     (
-        Server::in_memory_within(patient().delay(STEP * 11 / 2), |drain| {
+        Rig::in_memory_within(usual(60).delay(STEP * 11 / 2), |drain| {
             app.layer(DrainLayer::new(drain))
         }),
         lengths,

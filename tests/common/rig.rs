@@ -1,4 +1,5 @@
-//! Starts a server on each kind of runtime, with and without TLS, and connects to it.
+//! Starts a server, connects to it and stops it. The tests of every kind of server share this.
+#![allow(dead_code, reason = "each test program uses a part")]
 #![allow(deprecated, reason = "ring builds quickly")]
 
 use std::net::SocketAddr;
@@ -9,16 +10,21 @@ use axum::Router;
 use axum::routing::any;
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Builder;
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tower::Layer;
+use tower_drain::http::DrainLayer;
+use tower_drain::net::Listener;
 use tower_drain::server::App;
 use tower_drain::{Budget, Drain, Phase, Report, Server, Shutdown};
 
 use crate::common::client::{http2, read_response, send};
+use crate::common::examples::accept_loop;
 use crate::common::examples::routes::routes;
 use crate::common::{soon, until};
 
@@ -55,9 +61,14 @@ pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+/// The default times within this grace, and no delay.
+pub fn usual(grace_seconds: u64) -> Budget {
+    Budget::new().grace(Duration::from_secs(grace_seconds)).delay(Duration::ZERO)
+}
+
 /// Clients that say nothing are soon given up on. Only a broken test meets the deadline.
 pub fn brisk() -> Budget {
-    Budget::new().grace(ms(40_000)).delay(ms(0)).closing(ms(200))
+    usual(40).closing(ms(200))
 }
 
 /// Clients get all the time they need, so the stop ends when they have left.
@@ -79,6 +90,40 @@ pub fn hasty() -> Budget {
 pub struct Setup {
     pub is_threaded: bool,
     pub is_tls: bool,
+}
+
+pub const PLAIN: Setup = Setup { is_threaded: false, is_tls: false };
+
+/// Who runs the accept loop.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Own,
+    Axum,
+    Hyper,
+}
+
+/// Runs a test on two kinds of server side by side.
+pub async fn on_both(kinds: [Kind; 2], grace_seconds: u64, test: impl AsyncFn(Rig)) {
+    let [first, second] =
+        kinds.map(async |kind| test(Rig::of(kind, usual(grace_seconds)).await).await);
+    tokio::join!(first, second);
+}
+
+pub async fn bind(drain: &Drain) -> (Listener<TcpListener>, SocketAddr) {
+    bind_to(drain, ANY_PORT).await
+}
+
+async fn bind_to(drain: &Drain, address: &str) -> (Listener<TcpListener>, SocketAddr) {
+    let listener = Listener::new(drain, TcpListener::bind(address).await.unwrap());
+    let address = listener.local_addr().unwrap();
+    (listener, address)
+}
+
+/// A receive buffer of this size leaves a larger response waiting on the server's side.
+pub async fn connect_narrow(address: SocketAddr, kib: u32) -> TcpStream {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_recv_buffer_size(kib << 10).unwrap();
+    socket.connect(address).await.unwrap()
 }
 
 /// Runs a test on both kinds of runtime, each with and without TLS.
@@ -108,19 +153,93 @@ fn run(tls: &[bool], test: impl AsyncFn(Setup) + Sync) {
     });
 }
 
-pub struct Rig {
+/// A stop and its server. `A` is how to reach that.
+pub struct Rig<A = SocketAddr> {
     pub shutdown: Shutdown,
     pub drain: Drain,
-    pub address: SocketAddr,
+    pub address: A,
     pub is_tls: bool,
+    /// A stop that takes this long has hung, or waits for a client. It is less than the time to any
+    /// deadline that a test does not mean to meet, and than the longest linger.
+    pub patience: Duration,
     released: watch::Sender<bool>,
+    running: Option<JoinHandle<Report>>,
+}
+
+impl<A> Rig<A> {
+    fn around(shutdown: Shutdown, address: A) -> Self {
+        let (drain, released) = (shutdown.drain(), watch::Sender::new(false));
+        Self {
+            shutdown,
+            drain,
+            address,
+            is_tls: false,
+            patience: ms(20_000),
+            released,
+            running: None,
+        }
+    }
+
+    /// For a test that has set up a server of its own.
+    pub fn running(shutdown: Shutdown, address: A) -> Self {
+        Self::around(shutdown, address).run()
+    }
+
+    fn run(self) -> Self {
+        Self { running: Some(tokio::spawn(self.shutdown.run())), ..self }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.running.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
+    pub async fn in_flight(&self, count: usize) {
+        until(async || self.drain.in_flight() == count).await;
+    }
+
+    pub async fn stop_until(&self, phase: Phase) {
+        self.shutdown.stop("test");
+        soon(self.drain.reached(phase)).await;
+    }
+
+    pub async fn report(&self) -> Report {
+        self.shutdown.stop("test");
+        soon(self.shutdown.run()).await
+    }
+
+    pub async fn expect_clean(&self) {
+        let report = tokio::time::timeout(self.patience, self.report()).await;
+        let report = report.unwrap_or_else(|_| panic!("the stop is still {}", self.drain.phase()));
+        assert!(report.is_clean(), "{report}");
+    }
 }
 
 impl Rig {
     pub fn new(setup: Setup, budget: Budget) -> Self {
-        let (shutdown, address) = (Shutdown::new(budget).unwrap(), ANY_PORT.parse().unwrap());
-        let (drain, released) = (shutdown.drain(), watch::Sender::new(false));
-        Self { shutdown, drain, address, is_tls: setup.is_tls, released }
+        let rig = Self::around(Shutdown::new(budget).unwrap(), ANY_PORT.parse().unwrap());
+        Self { is_tls: setup.is_tls, ..rig }
+    }
+
+    pub async fn of(kind: Kind, budget: Budget) -> Self {
+        Self::listening(kind, budget, ANY_PORT).await
+    }
+
+    pub async fn listening(kind: Kind, budget: Budget, address: &str) -> Self {
+        let mut rig = Self::new(PLAIN, budget);
+        if let Kind::Own = kind {
+            let serving = rig.shutdown.serve("http", address, rig.app()).await.unwrap();
+            rig.address = serving.local_addr().unwrap();
+            return rig.run();
+        }
+        let (listener, address) = bind_to(&rig.drain, address).await;
+        let (app, closed) = (DrainLayer::new(&rig.drain).layer(rig.app()), listener.closed());
+        match kind {
+            Kind::Hyper => rig.shutdown.server("hyper", accept_loop::serve(listener, app)),
+            _ => rig
+                .shutdown
+                .server("axum", axum::serve(listener, app).with_graceful_shutdown(closed)),
+        };
+        Self { address, ..rig }.run()
     }
 
     pub async fn start(setup: Setup, budget: Budget) -> Self {
@@ -145,8 +264,7 @@ impl Rig {
         let server = self.shutdown.serve("http", ANY_PORT, app);
         let server = if self.is_tls { server.tls_config(tls_config(false)) } else { server };
         self.address = configure(server).await.unwrap().local_addr().unwrap();
-        tokio::spawn(self.shutdown.run());
-        self
+        self.run()
     }
 
     /// The usual routes, and `/held`, which answers after [`release`](Self::release).
@@ -160,11 +278,8 @@ impl Rig {
         self.released.send_replace(true);
     }
 
-    /// It has a small receive buffer, so that a large response has to wait on the server's side.
     pub async fn tcp(&self) -> TcpStream {
-        let socket = TcpSocket::new_v4().unwrap();
-        socket.set_recv_buffer_size(128 * 1024).unwrap();
-        let stream = socket.connect(self.address).await.unwrap();
+        let stream = connect_narrow(self.address, 128).await;
         stream.set_nodelay(true).unwrap();
         stream
     }
@@ -201,34 +316,6 @@ impl Rig {
 
     pub async fn http2(&self) -> h2::client::SendRequest<Bytes> {
         http2(self.connect().await).await.0
-    }
-
-    pub async fn in_flight(&self, count: usize) {
-        until(async || self.drain.in_flight() == count).await;
-    }
-
-    pub async fn stop_until(&self, phase: Phase) {
-        self.shutdown.stop("test");
-        soon(self.drain.reached(phase)).await;
-    }
-
-    pub async fn report(&self) -> Report {
-        self.shutdown.stop("test");
-        soon(self.shutdown.run()).await
-    }
-
-    /// Also checks that the stop ended by itself, in the first third of its time, and so did not
-    /// wait out a client.
-    pub async fn expect_clean(&self) {
-        let left = self.shutdown_now();
-        let report = self.report().await;
-        assert!(report.is_clean() && self.drain.time_left() > Some(left * 2 / 3), "{report}");
-    }
-
-    /// Begins the stop if it has not begun, and gives the time to the cut.
-    fn shutdown_now(&self) -> Duration {
-        self.shutdown.stop("test");
-        self.drain.time_left().unwrap()
     }
 }
 
