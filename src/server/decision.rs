@@ -98,7 +98,7 @@ pub(super) struct Decision {
     pub(super) step: Step,
     /// When to decide again, if nothing else happens.
     pub(super) wake_at: Option<Instant>,
-    /// The client is still reading, so the connection cannot make room.
+    /// The client is still at work, so the connection cannot make room.
     pub(super) is_spared: bool,
     /// The connection must not end in a way that looks deliberate.
     pub(super) is_broken: bool,
@@ -209,33 +209,25 @@ impl Decision {
             return Some(Step::Wait);
         };
         let reason = (activity, allowed, facts.progress());
-        match self.course.stage {
-            Stage::Waiting { reason: known, until, .. } if known == reason && now < until => {
+        if let Stage::Waiting { reason: known, until, arrived } = self.course.stage
+            && known == reason
+        {
+            if now < until {
                 return Some(self.wait_until(until));
             }
+            let peek = facts.peek?;
             // hyper closes now if it has had the trailers, and else when the upload ends.
-            Stage::Waiting { reason: known, .. }
-                if known == reason && activity == Activity::Trailing =>
-            {
-                if !facts.has_unread_request()? {
-                    return Some(Step::GoAway);
-                }
+            if activity == Activity::Trailing && peek.arrived == facts.read {
+                return Some(Step::GoAway);
             }
-            Stage::Waiting { reason: known, until, arrived } if known == reason => {
-                let peek = facts.peek?;
-                self.is_spared = self.is_reading(facts, peek);
-                if !self.is_spared {
-                    let first = arrived.unwrap_or(peek.arrived);
-                    self.course.stage = Stage::Waiting { reason, until, arrived: Some(first) };
-                    // HTTP/2 input can go on for ever, so only what had come by the first peek counts.
-                    return Some(self.close(
-                        facts,
-                        until,
-                        if facts.is_http2() { first } else { peek.arrived },
-                    ));
-                }
+            self.is_spared = activity == Activity::Trailing || self.is_reading(facts, peek);
+            if !self.is_spared {
+                let first = arrived.unwrap_or(peek.arrived);
+                self.course.stage = Stage::Waiting { reason, until, arrived: Some(first) };
+                // HTTP/2 input can go on for ever, so only what had come by the first peek counts.
+                let arrived = if facts.is_http2() { first } else { peek.arrived };
+                return Some(self.close(facts, until, arrived));
             }
-            _ => {}
         }
         let until = facts.deadline(allowed);
         self.course.stage = Stage::Waiting { reason, until, arrived: None };

@@ -144,7 +144,7 @@ impl Lifecycle {
         let answered = if facts.is_http2() { self.output.owed } else { facts.written };
         let is_in_use = facts.activity() != Activity::Idle || answered > self.output.before_poll;
         self.slot.keep_place(is_in_use && !facts.is_closed, cx.waker());
-        facts.is_picked = self.slot.is_picked();
+        facts.is_picked = !is_in_use && self.slot.is_picked();
         // What another task has done since the poll began needs one more poll.
         if self.debts.is(Flag::Queued) || self.debts.is(Flag::Abandoned) {
             return Step::PollAgain;

@@ -32,6 +32,7 @@ fn the_longest_idle_goes_and_only_when_a_client_waits() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs the large send buffers of Linux")]
 fn a_connection_that_is_in_use_is_passed_over() {
     on_both_runtimes(async |setup| {
         let rig = Rig::start_with(setup, brisk(), |server| server.max_connections(5)).await;

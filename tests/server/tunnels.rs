@@ -64,6 +64,7 @@ fn maintenance_ends_a_marked_tunnel() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs the large send buffers of Linux")]
 fn what_a_tunnel_wrote_before_it_ended_is_owed() {
     everywhere(async |setup| {
         let app = Router::new().fallback(async |request: Request| {

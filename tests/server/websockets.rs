@@ -264,6 +264,7 @@ fn a_client_that_floods_and_ignores_the_close_does_not_hold_the_stop() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs the large send buffers of Linux")]
 fn what_a_handler_wrote_before_it_ended_is_owed() {
     let late = async |setup| {
         let rig = Rig::start(setup, brisk()).await;
@@ -290,6 +291,7 @@ fn what_a_handler_wrote_before_it_ended_is_owed() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs the large send buffers of Linux")]
 fn a_handler_that_says_that_it_is_going_away_owes_a_stalled_client_nothing() {
     on_both_runtimes(async |setup| {
         let rig = start_with(setup, brisk(), async |mut socket, drain| {
