@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::handle::Drain;
 use super::links::{Link, LinkKind};
 use super::state::State;
-use super::status::{Instant, Phase, Status};
+use super::status::{Instant, Move, Phase, Status};
 use super::wait::{Until, Wait};
 use crate::sync::{Arc, Mutex};
 
@@ -235,7 +235,7 @@ impl State {
     fn has_timers(&self) -> bool {
         let root = self.lineage().last().unwrap_or(self);
         root.linked(LinkKind::Connection) > 0
-            || root.status().has(Status::SUPERVISED)
+            || root.status().has_made(Move::Supervise)
             || self.schedule().closing.is_some()
     }
 }

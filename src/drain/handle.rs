@@ -6,7 +6,7 @@ use super::counter::{Counter, Lane, Lanes, local};
 use super::guard::{Draining, Guard};
 use super::links::LinkKind;
 use super::state::State;
-use super::status::{Phase, Status};
+use super::status::{Move, Phase, Status};
 use super::wait::{Key, Until, Wait};
 use crate::sync::{Arc, lane_count};
 
@@ -118,7 +118,7 @@ impl Drain {
     ///
     /// Only the end of the work brings [`Phase::Drained`]; asking for it starts draining.
     pub fn advance(&self, phase: Phase) {
-        self.state().raise(Status::of(phase).inherited());
+        self.state().raise(Status::of(phase));
     }
 
     /// Gives up on the work in flight.
@@ -128,7 +128,7 @@ impl Drain {
     /// neither a `Shutdown` nor a parent, a call through a layer may notice only when it is next
     /// polled. So put a timeout on the [`drained`](Self::drained) that follows.
     pub fn cut(&self) {
-        self.state().raise(Status::CUT);
+        self.state().make(Move::Cut);
     }
 
     /// Resolves once the drain is in `phase` or past it. A phase that was skipped counts, so even
@@ -157,7 +157,7 @@ impl Drain {
 
     /// Resolves at the next request. No other request does anything for that.
     pub(crate) fn next_arrival(&self) -> Wait {
-        self.state().flag(Status::SAMPLING);
+        self.state().make(Move::Sample);
         self.until(Until::Sampled)
     }
 

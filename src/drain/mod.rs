@@ -35,7 +35,7 @@ pub(crate) use self::readiness::Unready;
 pub use self::readiness::{NotReady, ReadinessHold};
 pub(crate) use self::state::{Hold, State};
 pub use self::status::Phase;
-pub(crate) use self::status::{Instant, Schedule, Status};
+pub(crate) use self::status::{Instant, Move, Schedule, Status};
 pub(crate) use self::text::{
     MAX_NAME, describe_error, describe_panic, error_chain, printable, unquote,
 };

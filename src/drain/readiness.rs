@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::handle::Drain;
 use super::state::State;
-use super::status::Status;
+use super::status::Move;
 use super::text::printable;
 use super::wait::{self, Key};
 use crate::sync::{Arc, Mutex};
@@ -125,7 +125,7 @@ impl Drain {
     ///
     /// While readiness is [held back](Self::hold_readiness), and for good once a stop has begun.
     pub fn readiness(&self) -> Result<(), NotReady> {
-        self.state().flag(Status::PROBED);
+        self.state().make(Move::Probe);
         self.state().readiness()
     }
 }

@@ -11,7 +11,7 @@ use super::dismissed::Departures;
 use super::ledger::{Event, Ledger, Name, Tally, UNNAMED};
 use super::links::{LinkKind, Links};
 use super::readiness::{NotReady, Reason, Reasons};
-use super::status::{AtomicStatus, Phase, Schedule, Status};
+use super::status::{AtomicStatus, Move, Phase, Schedule, Status};
 use super::text::{MAX_NAME, printable};
 use super::wait::{Key, Waiters};
 use crate::sync::{Arc, Mutex, Weak};
@@ -64,10 +64,10 @@ impl State {
         let (counter, lanes) = Counter::new(&state, parent.and_then(|parent| parent.hold()), lanes);
         state.counter.get_or_init(|| counter);
         if let Some(parent) = parent {
-            state.flag(Status::SUPERVISED);
+            state.make(Move::Supervise);
             // It joins before it reads, so a parent that changes in between is seen either way.
             parent.children.lock().insert(state.address(), Arc::downgrade(&state));
-            state.raise(parent.status().inherited());
+            state.raise(parent.status());
             if parent.status().is_paused() {
                 state.readiness_changed();
             }
@@ -80,14 +80,16 @@ impl State {
         self.status.load()
     }
 
-    /// Sets bits on this drain alone, and returns whether one of them was new.
-    pub(crate) fn flag(&self, bits: Status) -> bool {
-        self.status.set(bits)
+    /// Makes a move, in the descendants too if it passes to them. Returns whether it was new here.
+    pub(crate) fn make(&self, step: Move) -> bool {
+        let bits = Status::after(step);
+        if bits.inherited() == bits { self.raise(bits) } else { self.status.set(bits) }
     }
 
-    /// Moves this drain and its descendants forward.
-    pub(crate) fn raise(&self, bits: Status) {
-        let changed = self.flag(bits);
+    /// Takes on what a child inherits of `status`, and passes it on.
+    pub(super) fn raise(&self, status: Status) -> bool {
+        let bits = status.inherited();
+        let changed = self.status.set(bits);
         // This runs even if another thread set the bits first, so the effects are in place on return.
         for child in self.children() {
             child.raise(bits);
@@ -100,11 +102,12 @@ impl State {
         if changed {
             self.wake();
         }
+        changed
     }
 
     /// Tells the connections of this drain and its ancestors that their requests are counted.
     pub(crate) fn mark_gated(&self) {
-        self.lineage().for_each(|state| _ = state.flag(Status::GATED));
+        self.lineage().for_each(|state| _ = state.make(Move::Gate));
     }
 
     #[inline]
@@ -155,7 +158,7 @@ impl State {
 
 impl Owner for State {
     fn emptied(&self) {
-        self.flag(Status::EMPTY);
+        self.make(Move::Empty);
         self.wake();
     }
 
@@ -178,7 +181,7 @@ impl State {
     /// Whether the whole process is leaving its load balancer, and not just a part of it stopping.
     pub(crate) fn is_leaving(&self) -> bool {
         let root = self.lineage().last().unwrap_or(self).status();
-        root.is_stopping() && !root.has(Status::REPLACED)
+        root.is_stopping() && !root.has_made(Move::Replace)
     }
 
     /// Visits this drain and then all its descendants.
@@ -228,7 +231,7 @@ impl State {
 
     pub(super) fn record_arrival(&self) {
         self.record(Event::Arrived);
-        if self.status().has(Status::SAMPLING) && self.status.clear(Status::SAMPLING) {
+        if self.status().has_made(Move::Sample) && self.status.undo(Move::Sample) {
             self.observers().wake_all();
         }
     }
@@ -306,7 +309,7 @@ impl State {
 impl State {
     pub(crate) fn readiness(&self) -> Result<(), NotReady> {
         let status = self.status();
-        if status.is_stopping() && !status.has(Status::REPLACED) {
+        if status.is_stopping() && !status.has_made(Move::Replace) {
             return Err(NotReady::stopping());
         }
         let reasons = self.lineage().flat_map(|state| state.reasons.list()).collect();
@@ -330,10 +333,10 @@ impl State {
             // one that changes the bit knows it. That one must wake the workers, or they sleep on.
             let is_changed = state.reasons.with_maintenance(|own| {
                 if own || state.parent().is_some_and(|parent| parent.status().is_paused()) {
-                    state.status.set(Status::PAUSED)
+                    state.make(Move::Pause)
                 } else {
                     state.departures.forget_unused();
-                    state.status.clear(Status::PAUSED)
+                    state.status.undo(Move::Pause)
                 }
             });
             if is_changed {

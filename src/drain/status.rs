@@ -41,51 +41,68 @@ impl fmt::Display for Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Status(u32);
 
-impl Status {
+/// A change of the status. Only [`Pause`](Self::Pause) and [`Sample`](Self::Sample) are ever undone.
+///
+/// Each has the bits that it sets. Those of a phase include the bits of the phases before it.
+#[derive(Clone, Copy)]
+pub(crate) enum Move {
     /// The process is stopping, though a later stage may still be in `Serving`.
-    pub(crate) const STOPPING: Self = Self(1);
-    const LAME_DUCK: Self = Self(0b11);
-    const CLOSING: Self = Self(0b111);
-    const DRAINING: Self = Self(0b1111);
-    const CANCELLING: Self = Self(0b1_1111);
+    Stop = 1,
+    LameDuck = 0b11,
+    Close = 0b111,
+    Drain = 0b1111,
+    Cancel = 0b1_1111,
     /// Work still in flight is to be dropped.
-    pub(crate) const CUT: Self = Self(0b11_1111);
+    Cut = 0b11_1111,
     /// Exempt work that is still waiting is to be dropped.
-    pub(crate) const EVICTING: Self = Self(1 << 6);
+    Evict = 1 << 6,
     /// A successor serves in this process's place, so the stop does not fail readiness.
-    pub(crate) const REPLACED: Self = Self(1 << 7);
+    Replace = 1 << 7,
+    /// Streams with no mark are to be ended now, because the cut is about to come.
+    LastCall = 1 << 8,
+
+    // The moves above pass to a drain's descendants and wake its waiters. Those below do not.
     /// No guard exists, and none can be taken.
-    pub(super) const EMPTY: Self = Self(1 << 8);
+    Empty = 1 << 9,
     /// A `Shutdown` or a parent may cut this drain, so waiting work has to register its waker.
-    pub(crate) const SUPERVISED: Self = Self(1 << 9);
+    Supervise = 1 << 10,
     /// A gate counts the requests of its connections, here or in a descendant.
-    pub(super) const GATED: Self = Self(1 << 10);
+    Gate = 1 << 11,
     /// The log has been told of work that no gate counts.
-    pub(crate) const WARNED: Self = Self(1 << 12);
-    /// Streams with no mark are to be ended now, because the cut is about to come or a person waits.
-    pub(crate) const LAST_CALL: Self = Self(1 << 13);
+    Warn = 1 << 12,
     /// Something outside the crate has asked for this drain's readiness, as a load balancer does.
-    pub(crate) const PROBED: Self = Self(1 << 14);
-    /// This drain or an ancestor is in maintenance. Only this bit and the next are ever cleared.
-    pub(super) const PAUSED: Self = Self(1 << 11);
+    Probe = 1 << 13,
+    /// This drain or an ancestor is in maintenance.
+    Pause = 1 << 14,
     /// The next request is to tell of itself, so that a stop knows how sparse the traffic was.
-    pub(super) const SAMPLING: Self = Self(1 << 15);
+    Sample = 1 << 15,
+}
+
+impl Status {
+    pub(super) const fn after(step: Move) -> Self {
+        Self(step as u32)
+    }
 
     #[inline]
     pub(super) const fn of(phase: Phase) -> Self {
         match phase {
             Phase::Serving => Self(0),
-            Phase::LameDuck => Self::LAME_DUCK,
-            Phase::Closing => Self::CLOSING,
-            Phase::Draining => Self::DRAINING,
-            Phase::Cancelling => Self::CANCELLING,
-            Phase::Drained => Self(Self::DRAINING.0 | Self::EMPTY.0),
+            Phase::LameDuck => Self::after(Move::LameDuck),
+            Phase::Closing => Self::after(Move::Close),
+            Phase::Draining => Self::after(Move::Drain),
+            Phase::Cancelling => Self::after(Move::Cancel),
+            Phase::Drained => Self(Move::Drain as u32 | Move::Empty as u32),
         }
     }
 
     #[inline]
-    pub(crate) fn has(self, bits: Self) -> bool {
+    fn has(self, bits: Self) -> bool {
         self.0 & bits.0 == bits.0
+    }
+
+    #[inline]
+    pub(crate) fn has_made(self, step: Move) -> bool {
+        self.has(Self::after(step))
     }
 
     #[inline]
@@ -96,54 +113,54 @@ impl Status {
 
     #[inline]
     pub(crate) fn is_stopping(self) -> bool {
-        self.has(Self::STOPPING)
+        self.has_made(Move::Stop)
     }
 
     #[inline]
     pub(crate) fn is_paused(self) -> bool {
-        self.has(Self::PAUSED)
+        self.has_made(Move::Pause)
     }
 
     /// Whether the drain is neither stopping nor in maintenance.
     #[inline]
     pub(crate) fn is_in_service(self) -> bool {
-        self.0 & (Self::STOPPING.0 | Self::PAUSED.0) == 0
+        self.0 & (Move::Stop as u32 | Move::Pause as u32) == 0
     }
 
     /// Whether a request that arrives now has to be recorded. It takes the slow path to do that.
     #[inline]
     pub(crate) fn follows_traffic(self) -> bool {
-        self.0 & (Self::STOPPING.0 | Self::SAMPLING.0) != 0
+        self.0 & (Move::Stop as u32 | Move::Sample as u32) != 0
     }
 
     #[inline]
     pub(crate) fn is_cut(self) -> bool {
-        // The highest bit of `CUT` is never set without the others.
-        self.0 & Self::CUT.0 & !Self::CANCELLING.0 != 0
+        // The highest bit of `Cut` is never set without the others.
+        self.0 & Move::Cut as u32 & !(Move::Cancel as u32) != 0
     }
 
     /// Whether the deadline is near. Unlike `Cancelling`, the end of the work does not bring this.
     pub(crate) fn has_notice_of_cut(self) -> bool {
-        self.has(Self::CANCELLING)
+        self.has_made(Move::Cancel)
     }
 
     pub(crate) fn has_last_call(self) -> bool {
-        self.has(Self::LAST_CALL) || self.is_cut()
+        self.has_made(Move::LastCall) || self.is_cut()
     }
 
     pub(crate) fn is_gated(self) -> bool {
-        self.has(Self::GATED)
+        self.has_made(Move::Gate)
     }
 
     /// Whether a cut may come without anything else waking the work first.
     #[inline]
     pub(super) fn may_be_cut(self) -> bool {
-        self.0 & (Self::STOPPING.0 | Self::SUPERVISED.0) != 0
+        self.0 & (Move::Stop as u32 | Move::Supervise as u32) != 0
     }
 
     /// The bits that a parent passes on to its children.
     pub(super) fn inherited(self) -> Self {
-        Self(self.0 & (Self::CUT.0 | Self::EVICTING.0 | Self::REPLACED.0 | Self::LAST_CALL.0))
+        Self(self.0 & (Move::Empty as u32 - 1))
     }
 
     pub(crate) fn phase(self) -> Phase {
@@ -175,9 +192,9 @@ impl AtomicStatus {
         !self.load().has(bits) && !Status(self.0.fetch_or(bits.0, AcqRel)).has(bits)
     }
 
-    /// Clears bits, and returns whether they were set.
-    pub(super) fn clear(&self, bits: Status) -> bool {
-        Status(self.0.fetch_and(!bits.0, AcqRel)).has(bits)
+    /// Returns whether the move had been made.
+    pub(super) fn undo(&self, step: Move) -> bool {
+        Status(self.0.fetch_and(!(step as u32), AcqRel)).has_made(step)
     }
 }
 

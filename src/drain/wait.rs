@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::links::LinkKind;
 use super::state::State;
-use super::status::{Phase, Status};
+use super::status::{Move, Phase, Status};
 use crate::sync::{Arc, Mutex, thread_number};
 
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,7 @@ impl Wait {
                     && kinds.iter().all(|&kind| self.state.linked(kind) == 0)
             }
             Until::Ready(ready) => self.state.readiness().is_ok() == ready,
-            Until::Sampled => !status.has(Status::SAMPLING),
+            Until::Sampled => !status.has_made(Move::Sample),
             Until::Status(test) => test(status),
         }
     }

@@ -15,7 +15,7 @@ use super::inbox::{Notice, Sender};
 use super::request::{Kind, RequestGuard, RequestInfo};
 use super::served::Served;
 use super::stock::{FITS_A_SOCKET, FITS_A_WINDOW, Stock};
-use crate::drain::{Event, Link, LinkKind, State, Status, Until, error_chain};
+use crate::drain::{Event, Link, LinkKind, Move, State, Status, Until, error_chain};
 use crate::{BoxError, Cut, Phase, Wait};
 
 #[derive(Default)]
@@ -346,7 +346,7 @@ pub(super) struct ExemptGuard {
 
 impl ExemptGuard {
     pub(super) fn new(state: &Arc<State>) -> Self {
-        let evicted = Wait::new(state, Until::Status(|status| status.has(Status::EVICTING)));
+        let evicted = Wait::new(state, Until::Status(|status| status.has_made(Move::Evict)));
         Self { _link: Link::new(state, LinkKind::Exempt), evicted }
     }
 

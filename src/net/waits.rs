@@ -9,7 +9,7 @@ use tokio::time::{Instant, Sleep, sleep};
 use super::http2::Http2;
 use super::traffic::{Claim, Traffic, Wire};
 use crate::Phase;
-use crate::drain::{Hold, LinkKind, Name, State, Status, WorkKind};
+use crate::drain::{Hold, LinkKind, Move, Name, State, WorkKind};
 use crate::socket::kernel;
 use crate::socket::timeouts::{Alarm, EXEMPT_WAIT, LAST_WRITE, peer_wait};
 
@@ -223,10 +223,10 @@ impl Uncounted {
                 continue;
             }
             if state.linked(LinkKind::Exempt) > 0 {
-                state.raise(Status::EVICTING);
+                state.make(Move::Evict);
             } else if self.hold.is_some()
                 && state.linked(LinkKind::Routed) == 0
-                && state.flag(Status::WARNED)
+                && state.make(Move::Warn)
             {
                 crate::log::warn(
                     "the stop is waiting for an upload that outlives its response, or for a request \

@@ -35,7 +35,7 @@ use crate::budget::parse::{Delay, rounded};
 use crate::budget::timeline::{Timeline, earlier};
 use crate::budget::traffic::{Arrived, Traffic, wait_out};
 use crate::budget::{ABORT_WAIT, MIN_SHARE, PROGRESS_PERIOD, VERDICT_TIME};
-use crate::drain::{Drain, Event, LinkKind, Phase, Status, Until, WorkKind, printable};
+use crate::drain::{Drain, Event, LinkKind, Move, Phase, Until, WorkKind, printable};
 use crate::report::{Cause, HookOutcome, Observed, PhaseTime, Report, verdict};
 use crate::sync::Mutex;
 
@@ -174,7 +174,7 @@ impl Driver<'_> {
         if self.wait(self.timeline.last_call_of(later), stage.drain.drained()).await {
             return true;
         }
-        stage.drain.state().raise(Status::LAST_CALL);
+        stage.drain.state().make(Move::LastCall);
         self.wait_until_cut(later, stage.drain.drained()).await
     }
 

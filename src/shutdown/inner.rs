@@ -16,7 +16,7 @@ use crate::budget::HURRIED_CLEANUP;
 use crate::budget::plan::Plan;
 use crate::budget::timeline::Timeline;
 use crate::budget::traffic::Samples;
-use crate::drain::{Drain, LinkKind, Phase, Status, Tally, Until, printable};
+use crate::drain::{Drain, LinkKind, Move, Phase, Tally, Until, printable};
 use crate::report::verdict::Scope;
 use crate::report::{Cause, Snapshot, Work};
 use crate::sync::Mutex;
@@ -150,7 +150,7 @@ impl Inner {
 
     /// Another process serves on the same sockets, so their accept queues are its to empty.
     fn leave_queues(&self) {
-        self.stages.drains().for_each(|drain| drain.state().raise(Status::REPLACED));
+        self.stages.drains().for_each(|drain| _ = drain.state().make(Move::Replace));
     }
 
     /// Ends every wait that comes before the cut.

@@ -3,7 +3,7 @@
 use socket2::{SockAddr, Socket};
 
 use super::handle::Shutdown;
-use crate::drain::{Drain, Phase, Status};
+use crate::drain::{Drain, Move, Phase};
 use crate::socket::queue::Ownership;
 
 impl Shutdown {
@@ -35,7 +35,7 @@ impl Shutdown {
         self.server_of(&drain.clone(), name, async move {
             // A successor that is not ready leaves every client to its predecessor.
             if !gave_way.await {
-                drain.state().raise(Status::REPLACED);
+                drain.state().make(Move::Replace);
                 return stopping.await;
             }
             let mut server = std::pin::pin!(server);

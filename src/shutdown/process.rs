@@ -13,7 +13,7 @@ use super::inner::{Inner, Step};
 use crate::budget::plan::Plan;
 use crate::budget::settings::DELAY_VARIABLE;
 use crate::budget::{LONGEST, platform};
-use crate::drain::{LinkKind, Status};
+use crate::drain::{LinkKind, Move};
 #[cfg(all(unix, feature = "hyper"))]
 use crate::inherit::{Sockets, takeover::Predecessor};
 use crate::os::environment::{Environment, Process};
@@ -62,7 +62,7 @@ impl Inner {
     /// What to do about requests that outlasted the delay.
     pub(super) fn advice_on_delay(&self) -> String {
         let was_probed =
-            self.stages.drains().any(|drain| drain.state().status().has(Status::PROBED));
+            self.stages.drains().any(|drain| drain.state().status().has_made(Move::Probe));
         let longer = verdict::longer_delay(&self.plan, self.scope());
         if was_probed {
             return format!("shorten the interval between the load balancer's checks, or {longer}");
@@ -83,7 +83,7 @@ impl Inner {
     pub(super) fn notify_systemd(&self, message: &str) {
         // Of two processes in a restart, only the one that is serving speaks for the service.
         let is_serving = !self.host.predecessor.is_serving()
-            && !self.drain.state().status().has(Status::REPLACED);
+            && !self.drain.state().status().has_made(Move::Replace);
         if self.host.owned.get().is_some() && is_serving {
             systemd::notify(message);
         }
@@ -124,7 +124,7 @@ impl Inner {
         crate::drain::spawn(self.drain.state(), async move {
             loop {
                 tokio::time::sleep(period).await;
-                if drain.state().status().has(Status::REPLACED) {
+                if drain.state().status().has_made(Move::Replace) {
                     return;
                 }
                 systemd::feed_watchdog();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use crate::budget::timeline::Timeline;
-use crate::drain::{Drain, Event, LinkKind, ReadinessHold, Status, Unready};
+use crate::drain::{Drain, Event, LinkKind, Move, ReadinessHold, Unready};
 use crate::sync::Mutex;
 
 #[derive(Clone)]
@@ -40,7 +40,7 @@ impl Drop for StagesHold {
 impl Stages {
     pub(crate) fn add(&self, name: String, parent: Option<&Drain>) -> Drain {
         let drain = parent.map_or_else(Drain::new, Drain::child);
-        drain.state().flag(Status::SUPERVISED);
+        drain.state().make(Move::Supervise);
         let mut shared = self.0.lock();
         for (_, (kind, reason, holds)) in &mut shared.holds {
             holds.push(ReadinessHold::new(drain.state(), reason, *kind));
@@ -84,6 +84,6 @@ impl Stages {
 
     /// Fails readiness for good. A stage goes on serving until its turn comes.
     pub(crate) fn mark_stopping(&self) {
-        self.drains().for_each(|drain| drain.state().raise(Status::STOPPING));
+        self.drains().for_each(|drain| _ = drain.state().make(Move::Stop));
     }
 }

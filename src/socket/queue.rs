@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::accept::{Accepted, Options, Source};
 use super::kernel::{self, handshakes};
 use super::timeouts::{Alarm, KERNEL_CHECK, peer_wait};
-use crate::drain::{Event, Link, LinkKind, State, Status, Until, WorkKind};
+use crate::drain::{Event, Link, LinkKind, Move, State, Until, WorkKind};
 use crate::{Phase, Wait};
 
 /// Clients that never stop connecting must not keep the port open. No accept queue is longer.
@@ -171,7 +171,7 @@ impl<L: Source> Queue<L> {
 
     /// Settles whether the queue is this listener's to empty.
     fn claim(&mut self) -> bool {
-        if self.intake.state().status().has(Status::REPLACED) {
+        if self.intake.state().status().has_made(Move::Replace) {
             return false;
         }
         self.ownership = match std::mem::replace(&mut self.ownership, Ownership::Inherited) {

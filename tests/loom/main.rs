@@ -17,9 +17,7 @@ use loom::sync::atomic::AtomicBool;
 use loom::thread;
 
 use crate::debts::{Debt, Debts, Flag, Token};
-use crate::drain::{
-    Drain, Gate, Guard, Link, LinkKind, Phase, ReadinessHold, Status, Unready, Until,
-};
+use crate::drain::{Drain, Gate, Guard, Link, LinkKind, Move, Phase, ReadinessHold, Unready, Until};
 
 fn model(scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -182,7 +180,7 @@ fn the_last_connection_against_disconnected() {
 fn a_pending_request_against_the_cut() {
     model(|| {
         let drain = Drain::new();
-        drain.state().flag(Status::SUPERVISED);
+        drain.state().make(Move::Supervise);
         let mut request = drain.admit().unwrap();
         let cutter = thread::spawn(move || drain.cut());
         block_on(std::future::poll_fn(|cx| {
