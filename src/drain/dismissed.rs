@@ -1,20 +1,19 @@
 //! Streams are closed a few at a time, so their clients do not all reconnect at once.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use super::guard::Link;
 use super::handle::Drain;
-use super::links::{Link, LinkKind};
+use super::links::LinkKind;
 use super::state::State;
 use super::status::{Instant, Move, Phase, Status};
 use super::wait::{Until, Wait};
-use crate::sync::{Arc, Mutex};
+use crate::sync::Arc;
 
 /// Resolves when a long-lived exchange should end. Returned by [`Drain::dismissed`].
 ///
@@ -152,7 +151,7 @@ impl Drop for Dismissed {
             && state.status().is_paused()
             && !state.status().reached(Phase::Closing)
         {
-            state.departures().unused.lock().push(Reverse(moment));
+            state.departures.unused.lock().push(Reverse(moment));
         }
     }
 }
@@ -171,22 +170,6 @@ const MAX_WINDOW: Duration = Duration::from_secs(30);
 /// In maintenance, this pause keeps a client that comes straight back from spinning.
 const MAINTENANCE_PAUSE: Duration = Duration::from_millis(600);
 
-/// The window in which the streams of a stop leave. The first to book fixes it.
-#[derive(Default)]
-pub(super) struct Departures {
-    window: Mutex<Option<(Instant, Duration)>>,
-    booked: AtomicU32,
-    /// The moments that were booked in maintenance and given up. A `select!` loop gives one up at
-    /// every turn, and would never leave if each turn had to wait out the pause anew.
-    unused: Mutex<BinaryHeap<Reverse<Instant>>>,
-}
-
-impl Departures {
-    pub(super) fn forget_unused(&self) {
-        *self.unused.lock() = BinaryHeap::new();
-    }
-}
-
 impl State {
     /// When the calling stream should leave, or `None` for at once.
     fn book_departure(&self) -> Option<Instant> {
@@ -194,22 +177,19 @@ impl State {
         let (opens, length) = match owner {
             Some(owner) if !owner.has_timers() => return None,
             Some(owner) => *owner
-                .departures()
+                .departures
                 .window
                 .lock()
                 .get_or_insert_with(|| (Instant::now(), owner.window())),
             // Maintenance can come many times, so it keeps no window.
             None => {
-                if let Some(Reverse(moment)) = self.departures().unused.lock().pop() {
+                if let Some(Reverse(moment)) = self.departures.unused.lock().pop() {
                     return Some(moment);
                 }
                 (Instant::now() + MAINTENANCE_PAUSE, self.window())
             }
         };
-        Some(
-            opens
-                + scatter(length, owner.unwrap_or(self).departures().booked.fetch_add(1, Relaxed)),
-        )
+        Some(opens + scatter(length, owner.unwrap_or(self).departures.booked.fetch_add(1, Relaxed)))
     }
 
     /// When the last stream will have been told to leave, for a wait that began at `since`.
@@ -217,7 +197,7 @@ impl State {
         let Some(root) = self.closing_root() else {
             return since + MAINTENANCE_PAUSE + self.window();
         };
-        let booked = *root.departures().window.lock();
+        let booked = *root.departures.window.lock();
         booked.map_or_else(|| since + root.window(), |(opens, length)| since.max(opens + length))
     }
 
@@ -256,12 +236,6 @@ impl Timer {
 
     pub(crate) fn after(state: &State, time: Duration) -> Self {
         if state.has_timers() { Self::at(Instant::now() + time) } else { Self(None) }
-    }
-
-    pub(crate) fn restart(&mut self, time: Duration) {
-        if self.is_running() {
-            *self = Self::at(Instant::now() + time);
-        }
     }
 
     pub(crate) fn is_running(&self) -> bool {

@@ -7,7 +7,7 @@ use super::ledger::{Event, Name};
 use super::links::LinkKind;
 use super::state::State;
 use super::status::{Phase, Status};
-use super::wait::Key;
+use super::waiters::Key;
 use crate::sync::Arc;
 
 /// One piece of work in flight. The drain is not drained while a guard exists.
@@ -118,7 +118,7 @@ impl Guard {
     /// Gives the work a name in progress lines and reports, unless it has one.
     pub(crate) fn name_with(&mut self, name: impl FnOnce() -> Name) {
         if !self.name.is_set() {
-            self.name = self.state().ledger().enter_name(name());
+            self.name = self.state().ledger.enter_name(name());
         }
     }
 
@@ -129,7 +129,7 @@ impl Guard {
 
     /// Has the task woken by the cut.
     pub(crate) fn listen(&mut self, cx: &Context<'_>) {
-        self.shard.owner.waiters().register(&mut self.waiter, cx.waker());
+        self.shard.owner.waiters.register(&mut self.waiter, cx.waker());
         if self.is_cut() {
             cx.waker().wake_by_ref();
         }
@@ -171,7 +171,7 @@ impl Guard {
     #[inline(never)]
     fn record_end(&mut self) {
         if !self.name.is_set() && !self.status().is_stopping() {
-            self.shard.owner.waiters().deregister(&mut self.waiter);
+            self.shard.owner.waiters.deregister(&mut self.waiter);
             return;
         }
         let is_routed = self.shard.is_detached();
@@ -188,9 +188,9 @@ impl Guard {
 
     fn record_as(&mut self, record: impl FnOnce(&State, Option<Name>)) {
         let state = &self.shard.owner;
-        state.waiters().deregister(&mut self.waiter);
+        state.waiters.deregister(&mut self.waiter);
         if self.name != Key::RETIRED {
-            record(state, state.ledger().remove_name(&mut self.name));
+            record(state, state.ledger.remove_name(&mut self.name));
             self.name = Key::RETIRED;
         }
     }
@@ -215,6 +215,30 @@ impl Drop for Guard {
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Guard").finish_non_exhaustive()
+    }
+}
+
+/// Counts as one of its kind, in its drain and every ancestor, until it is dropped.
+pub(crate) struct Link {
+    state: Arc<State>,
+    kind: LinkKind,
+}
+
+impl Link {
+    pub(crate) fn new(state: &Arc<State>, kind: LinkKind) -> Self {
+        state.link(kind);
+        Self { state: state.clone(), kind }
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &Arc<State> {
+        &self.state
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.state.unlink(self.kind);
     }
 }
 

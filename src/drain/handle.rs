@@ -7,7 +7,8 @@ use super::guard::{Draining, Guard};
 use super::links::LinkKind;
 use super::state::State;
 use super::status::{Move, Phase, Status};
-use super::wait::{Key, Until, Wait};
+use super::wait::{Until, Wait};
+use super::waiters::Key;
 use crate::sync::{Arc, lane_count};
 
 /// Children can be many, so they trade a little contention on large machines for memory.
@@ -155,6 +156,28 @@ impl Drain {
         self.state().time_left()
     }
 
+    /// Returns a token that is cancelled when this drain has [reached](Self::reached) `phase`.
+    ///
+    /// Use [`Phase::LameDuck`] for loops that should take no new work, and [`Phase::Cancelling`]
+    /// for work that should go on until the deadline is near. Cancelling the token yourself
+    /// affects neither the drain nor the tokens of other calls.
+    ///
+    /// ```
+    /// let drain = tower_drain::Drain::new();
+    /// let token = drain.cancellation_token(tower_drain::Phase::LameDuck);
+    /// drain.start();
+    /// assert!(token.is_cancelled());
+    /// ```
+    #[cfg(feature = "tokio-util")]
+    pub fn cancellation_token(&self, phase: Phase) -> tokio_util::sync::CancellationToken {
+        let token = self.state().tokens.child(phase);
+        // The phase may have come before its token was in the map.
+        if self.state().status().reached(phase) {
+            token.cancel();
+        }
+        token
+    }
+
     /// Resolves at the next request. No other request does anything for that.
     pub(crate) fn next_arrival(&self) -> Wait {
         self.state().make(Move::Sample);
@@ -257,7 +280,7 @@ impl Gate {
 
     #[cold]
     fn park(&mut self, cx: &Context<'_>, closes_at: Phase) -> Poll<()> {
-        self.lane.owner.waiters().register(&mut self.parked, cx.waker());
+        self.lane.owner.waiters.register(&mut self.parked, cx.waker());
         if self.state().status().reached(closes_at) { Poll::Ready(()) } else { Poll::Pending }
     }
 }
@@ -273,7 +296,7 @@ impl Clone for Gate {
 impl Drop for Gate {
     #[inline]
     fn drop(&mut self) {
-        self.lane.owner.waiters().deregister(&mut self.parked);
+        self.lane.owner.waiters.deregister(&mut self.parked);
     }
 }
 

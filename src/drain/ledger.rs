@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use slab::Slab;
 
-use super::wait::{self, Key};
+use super::waiters::{self, Key};
 use crate::sync::Mutex;
 
 /// Failures can pile up for months. One is enough to make the exit unclean, and all are logged.
@@ -162,7 +162,7 @@ impl Ledger {
 
     pub(super) fn remove_name(&self, key: &mut Key) -> Option<Name> {
         let index = key.take()?;
-        wait::remove(&mut self.running.lock(), index)
+        waiters::remove(&mut self.running.lock(), index)
     }
 
     pub(super) fn record_failure(&self, what: &str, why: &str) {

@@ -2,18 +2,19 @@
 //!
 //! Each part keeps its own data. This file adds only what passes between a drain and its relatives.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use super::counter::{Counter, Lanes, Owner, Root};
-use super::dismissed::Departures;
 use super::ledger::{Event, Ledger, Name, Tally, UNNAMED};
 use super::links::{LinkKind, Links};
-use super::readiness::{NotReady, Reason, Reasons};
-use super::status::{AtomicStatus, Move, Phase, Schedule, Status};
+use super::reasons::{NotReady, Reason, Reasons};
+use super::status::{AtomicStatus, Instant, Move, Phase, Schedule, Status};
 use super::text::{MAX_NAME, printable};
-use super::wait::{Key, Waiters};
+use super::waiters::{Key, Waiters};
 use crate::sync::{Arc, Mutex, Weak};
 
 /// Keeps a drain from becoming drained, without being counted as work.
@@ -27,19 +28,29 @@ pub(crate) struct State {
     /// A map by address, because a map gives its memory back as children go.
     children: Mutex<BTreeMap<usize, Weak<Self>>>,
     /// Woken when the status changes. Connections and work wait here.
-    waiters: Waiters,
+    pub(super) waiters: Waiters,
     /// Also woken when readiness changes, or a count of links falls to zero.
-    observers: Waiters,
+    pub(super) observers: Waiters,
     #[cfg(feature = "tokio-util")]
     pub(super) tokens: super::token::Tokens,
-    ledger: Ledger,
+    pub(super) ledger: Ledger,
     links: Links,
     reasons: Reasons,
     schedule: Mutex<Schedule>,
-    departures: Departures,
+    pub(super) departures: Departures,
     /// Whether the app has shown each prober a route of its own. A layer is cloned for each request,
     /// so it keeps this here rather than share a reference count.
     pub(crate) probers: Mutex<HashMap<u64, bool>>,
+}
+
+/// The window in which the streams of a stop leave. The first to book fixes it.
+#[derive(Default)]
+pub(super) struct Departures {
+    pub(super) window: Mutex<Option<(Instant, Duration)>>,
+    pub(super) booked: AtomicU32,
+    /// The moments that were booked in maintenance and given up. A `select!` loop gives one up at
+    /// every turn, and would never leave if each turn had to wait out the pause anew.
+    pub(super) unused: Mutex<BinaryHeap<Reverse<Instant>>>,
 }
 
 /// The phases, and the count of work.
@@ -139,18 +150,9 @@ impl State {
             && residents == self.linked(LinkKind::Resident)
     }
 
-    #[inline]
-    pub(super) fn waiters(&self) -> &Waiters {
-        &self.waiters
-    }
-
-    pub(super) fn observers(&self) -> &Waiters {
-        &self.observers
-    }
-
     fn wake(&self) {
-        self.observers().wake_all();
-        self.waiters().wake_all();
+        self.observers.wake_all();
+        self.waiters.wake_all();
         #[cfg(feature = "tokio-util")]
         self.tokens.cancel_reached(self.status());
     }
@@ -217,10 +219,6 @@ impl State {
         self.lineage().take_while(|state| state.status().is_stopping()).map(|state| &state.ledger)
     }
 
-    pub(super) fn ledger(&self) -> &Ledger {
-        &self.ledger
-    }
-
     pub(crate) fn record(&self, event: Event) {
         // Ordinary requests bring these, and must not write to shared memory while serving.
         if !matches!(event, Event::Arrived | Event::Finished) {
@@ -232,7 +230,7 @@ impl State {
     pub(super) fn record_arrival(&self) {
         self.record(Event::Arrived);
         if self.status().has_made(Move::Sample) && self.status.undo(Move::Sample) {
-            self.observers().wake_all();
+            self.observers.wake_all();
         }
     }
 
@@ -292,10 +290,10 @@ impl State {
 
     pub(super) fn unlink(&self, kind: LinkKind) {
         for state in self.lineage().filter(|state| state.links.remove(kind)) {
-            state.observers().wake_all();
+            state.observers.wake_all();
             // Some connections stay open for routed requests, and wait to hear of the last.
             if kind == LinkKind::Routed && state.status().is_stopping() {
-                state.waiters().wake_all();
+                state.waiters.wake_all();
             }
         }
     }
@@ -335,14 +333,14 @@ impl State {
                 if own || state.parent().is_some_and(|parent| parent.status().is_paused()) {
                     state.make(Move::Pause)
                 } else {
-                    state.departures.forget_unused();
+                    *state.departures.unused.lock() = BinaryHeap::new();
                     state.status.undo(Move::Pause)
                 }
             });
             if is_changed {
                 state.wake();
             } else {
-                state.observers().wake_all();
+                state.observers.wake_all();
             }
         });
     }
@@ -363,9 +361,5 @@ impl State {
 
     pub(crate) fn time_left(&self) -> Option<Duration> {
         self.schedule().time_left()
-    }
-
-    pub(super) fn departures(&self) -> &Departures {
-        &self.departures
     }
 }

@@ -5,9 +5,12 @@ use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
 
-use super::guard::{Cut, Draining, Guard};
+use super::guard::{Cut, Draining, Guard, Link};
 use super::handle::Drain;
 use super::ledger::WorkKind;
+use super::links::LinkKind;
+use super::state::State;
+use crate::sync::Arc;
 
 pin_project! {
     /// A future that counts as work until it ends or is dropped. Returned by [`Drain::track`].
@@ -113,7 +116,7 @@ impl Drain {
         F: Future + Send + 'static,
         F::Output: Send + 'static,
     {
-        Ok(super::spawn(self.state(), self.track(name, future)?))
+        Ok(spawn(self.state(), self.track(name, future)?))
     }
 
     /// Runs `work` on tokio's blocking pool, counted until the closure returns, whatever becomes
@@ -141,4 +144,37 @@ impl Drain {
             work()
         }))
     }
+}
+
+pin_project! {
+    /// The future of one of the crate's own tasks, which a stop tells from a plain `tokio::spawn`.
+    pub(crate) struct Own<F> {
+        // An `async` block would need room for the future twice.
+        #[pin]
+        future: F,
+        link: Link,
+    }
+}
+
+impl<F> Own<F> {
+    pub(crate) fn new(state: &Arc<State>, future: F) -> Self {
+        Self { future, link: Link::new(state, LinkKind::Task) }
+    }
+}
+
+impl<F: Future> Future for Own<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.project().future.poll(cx)
+    }
+}
+
+/// Spawns a task of the crate's [own](Own).
+#[cfg(feature = "rt")]
+pub(crate) fn spawn<F>(state: &Arc<State>, future: F) -> tokio::task::JoinHandle<F::Output>
+where
+    F: Future<Output: Send + 'static> + Send + 'static,
+{
+    tokio::spawn(Own::new(state, future))
 }

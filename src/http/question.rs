@@ -113,7 +113,7 @@ impl<S: Service<Request<B>, Response = Response<ResBody>>, B, ResBody> Question<
         state: &State,
     ) -> Poll<Result<Response<ResBody>, Response<Bytes>>> {
         let reply = self.probe.poll(cx);
-        let is_own = ready!(self.poll_is_own(cx, reply.as_ref()));
+        let is_own = ready!(self.poll_is_own(cx, reply.as_ref(), state));
         match reply {
             None if is_own => return Poll::Pending,
             Some(Reply { status: ..300, .. }) if is_own => self.prober.note(Seen::Route, state),
@@ -127,7 +127,12 @@ impl<S: Service<Request<B>, Response = Response<ResBody>>, B, ResBody> Question<
     }
 
     /// Whether the prober is to get `reply`, or to go on waiting for one.
-    fn poll_is_own(&mut self, cx: &mut Context<'_>, reply: Option<&Reply>) -> Poll<bool> {
+    fn poll_is_own(
+        &mut self,
+        cx: &mut Context<'_>,
+        reply: Option<&Reply>,
+        state: &State,
+    ) -> Poll<bool> {
         let (status, fails) = (reply.map(|it| it.status), reply.is_none_or(Reply::fails));
         let can_compare = !matches!(self.control, Ask::Unasked);
         Poll::Ready(match (self.prober.which, self.prober.seen, status) {
@@ -142,27 +147,19 @@ impl<S: Service<Request<B>, Response = Response<ResBody>>, B, ResBody> Question<
             }
             (Which::Liveness, _, Some(300..500)) => false,
             _ => {
-                let control = ready!(self.poll_control(cx, reply.is_some()));
+                if !self.is_comparing {
+                    if reply.is_none() {
+                        ready!(self.patience.poll(cx));
+                    }
+                    (self.is_comparing, self.patience) = (true, Timer::after(state, PATIENCE));
+                }
+                let control = self.control.poll(cx);
+                if let Ask::Waiting(_) = self.control {
+                    ready!(self.patience.poll(cx));
+                }
                 control.is_some_and(|control| !control.fails() && Some(&control) != reply)
             }
         })
-    }
-
-    /// Makes the second request once the first has been answered or has had its time, and resolves
-    /// when the same is true of the second.
-    fn poll_control(&mut self, cx: &mut Context<'_>, is_answered: bool) -> Poll<Option<Reply>> {
-        if !self.is_comparing {
-            if !is_answered {
-                ready!(self.patience.poll(cx));
-            }
-            self.is_comparing = true;
-            self.patience.restart(PATIENCE);
-        }
-        let reply = self.control.poll(cx);
-        if let Ask::Waiting(_) = self.control {
-            ready!(self.patience.poll(cx));
-        }
-        Poll::Ready(reply)
     }
 }
 
