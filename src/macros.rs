@@ -17,3 +17,16 @@ macro_rules! inner_accessors {
         }
     };
 }
+
+/// Implements `Debug` with only the fields that are listed, and no bounds on the type's parameters.
+macro_rules! opaque_debug {
+    ($name:ident $(<$($parameter:ident),+>)? $(, $field:ident)*) => {
+        impl $(<$($parameter),+>)? std::fmt::Debug for $name $(<$($parameter),+>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name))
+                    $(.field(stringify!($field), &self.$field))*
+                    .finish_non_exhaustive()
+            }
+        }
+    };
+}

@@ -1,7 +1,6 @@
 //! Streams are closed a few at a time, so their clients do not all reconnect at once.
 
 use std::cmp::Reverse;
-use std::fmt;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
@@ -156,11 +155,7 @@ impl Drop for Dismissed {
     }
 }
 
-impl fmt::Debug for Dismissed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Dismissed").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Dismissed);
 
 /// Streams leave about this far apart, which is a second for three hundred.
 const SPACING: Duration = Duration::from_millis(3);

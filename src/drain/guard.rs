@@ -212,11 +212,7 @@ impl Drop for Guard {
     }
 }
 
-impl fmt::Debug for Guard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Guard);
 
 /// Counts as one of its kind, in its drain and every ancestor, until it is dropped.
 pub(crate) struct Link {

@@ -57,11 +57,7 @@ impl Drop for ReadinessHold {
     }
 }
 
-impl fmt::Debug for ReadinessHold {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ReadinessHold").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ReadinessHold);
 
 /// A count that falls to zero while serving raises no event, because that would cost every request.
 const IDLE_CHECK: Duration = Duration::from_millis(10);
@@ -120,8 +116,4 @@ impl Maintenance {
 }
 
 #[cfg(feature = "rt")]
-impl fmt::Debug for Maintenance {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Maintenance").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Maintenance);

@@ -1,5 +1,4 @@
 use std::borrow::Cow;
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -80,11 +79,7 @@ impl<F: Future> Future for Tracked<F> {
     }
 }
 
-impl<F> fmt::Debug for Tracked<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tracked").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Tracked<F>);
 
 #[cfg(feature = "rt")]
 impl Drain {

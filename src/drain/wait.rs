@@ -1,4 +1,3 @@
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
@@ -90,11 +89,7 @@ impl Drop for Wait {
     }
 }
 
-impl fmt::Debug for Wait {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Wait").field("until", &self.until).finish_non_exhaustive()
-    }
-}
+opaque_debug!(Wait, until);
 
 /// Has a task woken whenever the status of a drain changes. It is for code that is polled all the
 /// time, so it takes a lock only when the task changes.

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::MutexGuard;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -51,7 +52,8 @@ impl Body for TextBody {
 
 /// A body that the inner service did not make. The mutex only keeps `ResponseBody` `Sync`.
 #[allow(missing_debug_implementations)]
-pub struct BoxBody(Mutex<Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>>);
+pub struct BoxBody(Mutex<Erased>);
+type Erased = Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>;
 
 impl BoxBody {
     pub(crate) fn new(
@@ -64,19 +66,8 @@ impl BoxBody {
         Self::new(TextBody(text))
     }
 
-    pub(super) fn poll_frame(
-        &self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        self.0.lock().as_mut().poll_frame(cx)
-    }
-
-    pub(super) fn is_end_stream(&self) -> bool {
-        self.0.lock().is_end_stream()
-    }
-
-    pub(super) fn size_hint(&self) -> SizeHint {
-        self.0.lock().size_hint()
+    pub(super) fn lock(&self) -> MutexGuard<'_, Erased> {
+        self.0.lock()
     }
 }
 

@@ -1,6 +1,5 @@
 //! The path of a response's body.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -108,7 +107,7 @@ where
         match (&self.inner, self.source()) {
             (Some(inner), _) => inner.is_end_stream(),
             (None, Source::Inner) => true,
-            (None, Source::Other(body)) => body.is_end_stream(),
+            (None, Source::Other(body)) => body.lock().is_end_stream(),
             (None, Source::Cut) => false,
         }
     }
@@ -118,7 +117,7 @@ where
         match (&self.inner, self.source()) {
             (Some(inner), _) => inner.size_hint(),
             (None, Source::Inner) => SizeHint::with_exact(0),
-            (None, Source::Other(body)) => body.size_hint(),
+            (None, Source::Other(body)) => body.lock().size_hint(),
             (None, Source::Cut) => SizeHint::default(),
         }
     }
@@ -156,8 +155,4 @@ impl<B> Default for ResponseBody<B> {
     }
 }
 
-impl<B> fmt::Debug for ResponseBody<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseBody").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ResponseBody<B>);

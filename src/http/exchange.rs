@@ -215,7 +215,7 @@ impl Exchange {
         let mut poll = |cx: &mut Context<'_>| match source {
             Source::Inner if is_cut => Poll::Pending,
             Source::Inner => inner(cx),
-            Source::Other(body) => body.poll_frame(cx),
+            Source::Other(body) => body.lock().as_mut().poll_frame(cx),
             Source::Cut => Poll::Ready(Some(Err(Cut::new().into()))),
         };
         let mut polled = match ending {

@@ -1,6 +1,5 @@
 //! The layer and its settings.
 
-use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -185,14 +184,7 @@ impl<R, E> DrainLayer<R, E> {
     }
 }
 
-impl<R, E> fmt::Debug for DrainLayer<R, E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DrainLayer")
-            .field("gate", &self.gate)
-            .field("settings", &self.settings)
-            .finish_non_exhaustive()
-    }
-}
+opaque_debug!(DrainLayer<R, E>, gate, settings);
 
 /// Picks the requests that [`DrainLayer`](super::DrainLayer) neither counts nor refuses. Closures
 /// implement it, and it is public for use in bounds.

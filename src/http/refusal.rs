@@ -1,6 +1,5 @@
 //! What becomes of a request that arrives while draining.
 
-use std::fmt;
 use std::pin::Pin;
 use std::time::Duration;
 
@@ -83,11 +82,7 @@ where
     }
 }
 
-impl<F> fmt::Debug for RejectWith<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RejectWith").finish_non_exhaustive()
-    }
-}
+opaque_debug!(RejectWith<F>);
 
 /// The refusal set by [`DrainLayer::fallback`](super::DrainLayer::fallback).
 #[derive(Clone, Copy, Debug)]

@@ -209,11 +209,7 @@ impl Future for Closed {
     }
 }
 
-impl fmt::Debug for Closed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Closed").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Closed);
 
 /// Keeps a listening socket open for a successor in the same process. Returned by
 /// [`Listener::handover`].

@@ -1,7 +1,6 @@
 //! The state of a stop in JSON.
 
 use std::convert::Infallible;
-use std::fmt;
 use std::future::{Ready, ready};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -23,11 +22,7 @@ const NAMES_LISTED: usize = 100;
 #[derive(Clone)]
 pub struct StatusService(pub(crate) Arc<dyn Fn() -> Snapshot + Send + Sync>);
 
-impl fmt::Debug for StatusService {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StatusService").finish_non_exhaustive()
-    }
-}
+opaque_debug!(StatusService);
 
 impl<B> Service<Request<B>> for StatusService {
     type Response = Response<TextBody>;

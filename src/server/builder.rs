@@ -342,8 +342,4 @@ impl<S, R, E> Server<S, R, E> {
     }
 }
 
-impl<S, R, E> fmt::Debug for Server<S, R, E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server").field("layer", &self.layer).finish_non_exhaustive()
-    }
-}
+opaque_debug!(Server<S, R, E>, layer);

@@ -1,5 +1,4 @@
 use std::collections::VecDeque;
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -116,11 +115,7 @@ impl<F: Future<Output: Outcome> + Send + 'static> From<F> for Hook {
     }
 }
 
-impl fmt::Debug for Hook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Hook").field("reserve", &self.reserve).finish_non_exhaustive()
-    }
-}
+opaque_debug!(Hook, reserve);
 
 /// Named hooks, in the order in which they run.
 #[derive(Debug, Default)]

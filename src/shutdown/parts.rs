@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Range;
 use std::convert::Infallible;
 use std::error::Error;
-use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -86,11 +85,7 @@ impl<F: Future<Output: Outcome> + Send + 'static> From<F> for Task {
     }
 }
 
-impl fmt::Debug for Task {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Task").field("vital", &self.vital).finish_non_exhaustive()
-    }
-}
+opaque_debug!(Task, vital);
 
 /// What a hook, a server or a task may return: `()`, or a `Result` of an `Outcome`. It may also
 /// loop for ever.

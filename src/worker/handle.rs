@@ -1,6 +1,5 @@
 //! The worker as a user builds it.
 
-use std::fmt;
 use std::future::{Ready, ready};
 use std::sync::Arc;
 use std::time::Duration;
@@ -153,11 +152,7 @@ impl IntoFuture for Worker {
     }
 }
 
-impl fmt::Debug for Worker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("settings", &self.settings).finish_non_exhaustive()
-    }
-}
+opaque_debug!(Worker, settings);
 
 /// Why the worker's last call to its queue failed, if it did.
 #[derive(Clone, Default)]

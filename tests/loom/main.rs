@@ -1,5 +1,10 @@
 //! Checks the real `src/drain` and `Debts` under every interleaving, by compiling them against loom's primitives.
 
+#[macro_use]
+#[path = "../../src/macros.rs"]
+#[allow(unused_macros, reason = "the layers are not here")]
+mod macros;
+
 #[path = "../../src/http/debts.rs"]
 #[allow(dead_code, reason = "the rest of the crate is not here to use it")]
 mod debts;
