@@ -83,7 +83,7 @@ impl Guard {
     pub(super) fn route(mut state: &Arc<State>) -> Self {
         // A child's fallback goes on serving after the child's cut, so it answers to an ancestor.
         while state.status().is_cut()
-            && let Some(parent) = state.parent()
+            && let Some(parent) = &state.parent
         {
             state = parent;
         }

@@ -24,7 +24,7 @@ pub(crate) struct State {
     status: AtomicStatus,
     /// This is set before the state is shared.
     counter: OnceLock<Counter<Self>>,
-    parent: Option<Arc<Self>>,
+    pub(super) parent: Option<Arc<Self>>,
     /// A map by address, because a map gives its memory back as children go.
     children: Mutex<BTreeMap<usize, Weak<Self>>>,
     /// Woken when the status changes. Connections and work wait here.
@@ -176,10 +176,6 @@ impl State {
         std::iter::successors(Some(self), |state| state.parent.as_deref())
     }
 
-    pub(super) fn parent(&self) -> Option<&Arc<Self>> {
-        self.parent.as_ref()
-    }
-
     /// Whether the whole process is leaving its load balancer, and not just a part of it stopping.
     pub(crate) fn is_leaving(&self) -> bool {
         let root = self.lineage().last().unwrap_or(self).status();
@@ -205,7 +201,7 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        if let Some(parent) = self.parent() {
+        if let Some(parent) = &self.parent {
             parent.children.lock().remove(&self.address());
         }
     }
@@ -330,7 +326,7 @@ impl State {
             // Under the lock, the last of two updates that race sees the reasons of both, and the
             // one that changes the bit knows it. That one must wake the workers, or they sleep on.
             let is_changed = state.reasons.with_maintenance(|own| {
-                if own || state.parent().is_some_and(|parent| parent.status().is_paused()) {
+                if own || state.parent.as_ref().is_some_and(|parent| parent.status().is_paused()) {
                     state.make(Move::Pause)
                 } else {
                     *state.departures.unused.lock() = BinaryHeap::new();
@@ -360,6 +356,6 @@ impl State {
     }
 
     pub(crate) fn time_left(&self) -> Option<Duration> {
-        self.schedule().time_left()
+        Some(self.schedule().cut_at?.saturating_duration_since(Instant::now()))
     }
 }

@@ -227,10 +227,6 @@ impl Schedule {
         self.closing_window() / 2
     }
 
-    pub(super) fn time_left(&self) -> Option<Duration> {
-        Some(self.cut_at?.saturating_duration_since(Instant::now()))
-    }
-
     /// Shortens a wait that begins at `start` to half of the time that is left by then.
     pub(crate) fn fit(&self, wait: Duration, start: Instant) -> Duration {
         self.cut_at.map_or(wait, |cut| wait.min(cut.saturating_duration_since(start) / 2))

@@ -101,7 +101,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for BoxErrors<B> {
 /// Envoy stops sending to a host as soon as one of its responses carries this.
 const ENVOY_FAIL: HeaderName = HeaderName::from_static("x-envoy-immediate-health-check-fail");
 
-const REFUSED: HeaderName = HeaderName::from_static("drain-refused");
+pub(super) const REFUSED: HeaderName = HeaderName::from_static("drain-refused");
 
 /// Whether a response with these headers is a refusal. A refused request was never started, so it
 /// is safe to send again, whatever its method.
@@ -116,11 +116,6 @@ pub fn is_refusal(headers: &HeaderMap) -> bool {
 
 pub(super) fn mark_refused(headers: &mut HeaderMap) {
     let _ = headers.try_insert(REFUSED, HeaderValue::from_static("1"));
-}
-
-/// A handler that passes on another service's refusal has run itself, so a retry is not safe.
-pub(super) fn disown_refusal(head: &mut Parts) {
-    head.headers.remove(REFUSED);
 }
 
 #[cold]

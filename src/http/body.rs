@@ -34,7 +34,7 @@ impl<B> ResponseBody<B> {
     }
 
     fn source(&self) -> &Source {
-        self.exchange.get().map_or(&Source::Inner, Exchange::source)
+        self.exchange.get().map_or(&Source::Inner, |exchange| &exchange.extras.source)
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the layer keeps for one request, from its call to the end of its body, under any server.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -15,7 +16,7 @@ use super::inbox::{Notice, Sender};
 use super::request::{Kind, RequestGuard, RequestInfo};
 use super::served::Served;
 use super::stock::{FITS_A_SOCKET, FITS_A_WINDOW, Stock};
-use crate::drain::{Event, Link, LinkKind, Move, State, Status, Until, error_chain};
+use crate::drain::{Event, Link, LinkKind, Move, State, Until, error_chain};
 use crate::{BoxError, Cut, Phase, Wait};
 
 #[derive(Default)]
@@ -28,7 +29,7 @@ pub(super) struct Exchange {
     unfollowed: usize,
     /// It takes the slow path, and its carrier hears of its end. Only such an exchange has extras.
     is_special: bool,
-    extras: Extras,
+    pub(super) extras: Extras,
 }
 
 /// How an exchange answers to its connection.
@@ -43,7 +44,7 @@ pub(super) struct Extras {
     pub(super) source: Source,
     pub(super) marking: Option<Box<Marking>>,
     pub(super) ending: Option<Box<Ending>>,
-    pub(super) exempt: Option<Box<ExemptGuard>>,
+    exempt: Option<Box<(Link, Wait)>>,
     /// Why the request was not admitted.
     pub(super) detour: Option<Notice>,
     course: Course,
@@ -83,9 +84,16 @@ impl Exchange {
         &mut self.extras
     }
 
+    /// Nothing waits for an exempt request, so a stock connection can evict it once work has ended.
+    pub(super) fn exempt(&mut self, state: &Arc<State>) {
+        let evicted = Wait::new(state, Until::Status(|status| status.has_made(Move::Evict)));
+        self.make_special().exempt = Some(Box::new((Link::new(state, LinkKind::Exempt), evicted)));
+        self.extras.detour = Some(Notice::Exempt);
+    }
+
     /// Call this while a request that took a detour is pending. Ready if it has to be dropped.
     pub(super) fn poll_evicted(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.extras.exempt.as_mut().is_some_and(|it| it.is_evicted(cx)) {
+        if self.extras.exempt.as_mut().is_some_and(|it| Pin::new(&mut it.1).poll(cx).is_ready()) {
             return Poll::Ready(());
         }
         if let (Some(Carrier::Stock(stock)), Some(notice)) =
@@ -118,7 +126,8 @@ impl Exchange {
         // A layer or a handler further in knows more than this one does.
         let (own, inner) = (self.extras.detour.take(), head.extensions.remove::<Notice>());
         if !matches!((&own, &inner), (Some(Notice::Refused), _) | (_, Some(Notice::Refused))) {
-            answer::disown_refusal(head);
+            // A handler that passes on another service's refusal has run, so a retry is not safe.
+            head.headers.remove(answer::REFUSED);
         }
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS
             || (self.info.kind == Kind::Connect && head.status.is_success());
@@ -192,10 +201,6 @@ impl Exchange {
         !self.is_special && !self.request.is_stopping()
     }
 
-    pub(super) fn source(&self) -> &Source {
-        &self.extras.source
-    }
-
     /// Polls the body, whose frames `inner` gives unless they come from elsewhere. Returns `None` if
     /// the body has to be dropped, and [cut](Self::cut_body).
     pub(super) fn poll_body(
@@ -223,7 +228,12 @@ impl Exchange {
             None => poll(cx),
         };
         match &mut polled {
-            Poll::Pending if is_cut || exempt.as_mut().is_some_and(|it| it.is_evicted(cx)) => {
+            Poll::Pending
+                if is_cut
+                    || exempt
+                        .as_mut()
+                        .is_some_and(|it| Pin::new(&mut it.1).poll(cx).is_ready()) =>
+            {
                 return None;
             }
             Poll::Pending => self.request.wait(cx),
@@ -334,23 +344,5 @@ impl Exchange {
         }
         self.request.release();
         self.carrier = None;
-    }
-}
-
-/// Stands for an exempt request. Nothing waits for it, so a stock connection can have it dropped
-/// once all work has ended.
-pub(super) struct ExemptGuard {
-    _link: Link,
-    evicted: Wait,
-}
-
-impl ExemptGuard {
-    pub(super) fn new(state: &Arc<State>) -> Self {
-        let evicted = Wait::new(state, Until::Status(|status| status.has_made(Move::Evict)));
-        Self { _link: Link::new(state, LinkKind::Exempt), evicted }
-    }
-
-    fn is_evicted(&mut self, cx: &mut Context<'_>) -> bool {
-        std::pin::Pin::new(&mut self.evicted).poll(cx).is_ready()
     }
 }

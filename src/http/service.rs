@@ -16,7 +16,7 @@ use super::answer::{self, BoxBody};
 use super::body::ResponseBody;
 use super::debts::{Debt, Owed};
 use super::endless::IsEndless;
-use super::exchange::{Exchange, ExemptGuard, Source};
+use super::exchange::{Exchange, Source};
 use super::grpc;
 use super::inbox::Notice;
 use super::layer::{DrainLayer, Exempt, NoExemptions};
@@ -184,8 +184,7 @@ impl<S, R, E> DrainService<S, R, E> {
         };
         let is_exempt = matches!(answer, Answer::Called(_) | Answer::Asked(_));
         if is_exempt {
-            exchange.make_special().detour = Some(Notice::Exempt);
-            exchange.make_special().exempt = Some(Box::new(ExemptGuard::new(&state)));
+            exchange.exempt(&state);
         }
         // An HTTP/2 client can go on being refused for ever, so that must not keep its connection.
         let is_refused = !exchange.info.is_http1 && exchange.request.guard().is_none();
