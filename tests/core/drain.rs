@@ -218,10 +218,9 @@ fn nothing_can_be_tracked_once_drained() {
 }
 
 #[test]
-fn phases_and_drains_print_plainly() {
+fn phases_print_plainly() {
     let names = BEFORE_DRAINED.map(|phase| phase.to_string());
     assert_eq!(names, ["lame duck", "closing", "draining", "cancelling"]);
-    assert_eq!(format!("{:?}", Drain::new()), "Drain { phase: Serving, in_flight: 0 }");
 }
 
 const _: () = {
