@@ -114,10 +114,6 @@ pub fn is_refusal(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| name == REFUSED)
 }
 
-pub(super) fn mark_refused(headers: &mut HeaderMap) {
-    let _ = headers.try_insert(REFUSED, HeaderValue::from_static("1"));
-}
-
 #[cold]
 pub(super) fn is_from_envoy(request: &HeaderMap) -> bool {
     request.keys().any(|name| name.as_str().starts_with("x-envoy-"))

@@ -6,13 +6,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::{Method, Request, Response};
+use http::{HeaderValue, Method, Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::answer::{self, BoxBody};
+use super::answer::{self, BoxBody, REFUSED};
 use super::body::ResponseBody;
 use super::debts::{Debt, Owed};
 use super::endless::IsEndless;
@@ -249,7 +249,7 @@ impl<S, R, E> DrainService<S, R, E> {
         match self.layer.refusal.refuse(request) {
             Refusal::Answer(mut response) => {
                 exchange.make_special().marking = None;
-                answer::mark_refused(response.headers_mut());
+                let _ = response.headers_mut().try_insert(REFUSED, HeaderValue::from_static("1"));
                 Answer::Ready(response)
             }
             Refusal::Route(future) => {

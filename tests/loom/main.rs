@@ -22,7 +22,9 @@ use loom::sync::atomic::AtomicBool;
 use loom::thread;
 
 use crate::debts::{Debt, Debts, Flag, Token};
-use crate::drain::{Drain, Gate, Guard, Link, LinkKind, Move, Phase, ReadinessHold, Unready, Until};
+use crate::drain::{
+    Drain, Gate, Guard, Link, LinkKind, Move, Phase, ReadinessHold, Unready, Until,
+};
 
 fn model(scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::Drain;
-use crate::drain::{Schedule, Status};
+use crate::drain::{Move, Schedule, Status};
 use crate::http::debts::Debt;
 use crate::server::facts::Limits;
 
@@ -46,7 +46,7 @@ fn paused() -> Status {
 fn last_call() -> Status {
     status(|drain| {
         drain.advance(Phase::Cancelling);
-        drain.state().raise(Status::LAST_CALL);
+        drain.state().make(Move::LastCall);
     })
 }
 
