@@ -3,7 +3,7 @@
 //! | variable | does |
 //! |---|---|
 //! | `DRILL_STARTUP_MS` | slows the start-up |
-//! | `DRILL_RETRIES` | `1` first gives up on two start-ups, in different ways |
+//! | `DRILL_RETRIES`, `DRILL_BACKOFF_MS` | `1` first gives up on two start-ups, in different ways, and then pauses |
 //! | `DRILL_DATABASE` | `hang`, `fail` or `panic` breaks the first hook, and `slow:MS` slows it |
 //! | `DRILL_WRITER`, `DRILL_LOOP` | `plain` or `background` starts a writer or a loop in that way |
 //! | `DRILL_MIDDLEWARE` | `before:MS`, `after:MS` or `spawn` puts a middleware around all routes |
@@ -52,8 +52,11 @@ async fn main() -> Result<Report, BoxError> {
     tracing_subscriber::fmt().with_env_filter(setting("RUST_LOG", "info".to_owned())).init();
     if setting("DRILL_RETRIES", 0) == 1 {
         drop(Shutdown::from_env()?);
-        let failed = Shutdown::new(Budget::new().grace(Duration::from_secs(1)))?.with_watchdog()?;
+        let failed = Shutdown::new(Budget::new().grace(Duration::from_millis(1500)))?;
+        let failed = failed.with_watchdog()?.with_signals()?;
         let _ = failed.run_with(async { Err::<(), _>("no database yet") }).await;
+        println!("backing off");
+        sleep(Duration::from_millis(setting("DRILL_BACKOFF_MS", 0))).await;
     }
     let shutdown = Shutdown::from_env_or(match setting("DRILL_CHECKPOINT_MS", 0) {
         0 => Budget::new(),

@@ -116,12 +116,6 @@ impl Timeline {
         Some(checkpoint.min(now + half.max(self.closing)))
     }
 
-    /// The time from `now` to the watchdog that no hook has reserved.
-    pub(crate) fn spare(&self, now: Instant, reserves: Duration) -> Duration {
-        let left = self.ends_at.map_or(Duration::MAX, |end| end.saturating_duration_since(now));
-        left.saturating_sub(reserves)
-    }
-
     /// When a wait for tasks that begins `now` has to end. If it `shares` the `spare` time with
     /// hooks, it takes half. Even after the cut it gets a little, since that has freed the last senders.
     pub(crate) fn tasks_end(&self, now: Instant, spare: Duration, shares: bool) -> Instant {

@@ -192,27 +192,32 @@ impl Driver<'_> {
 
     /// Ends the last parts that could still use a resource, as far as that can be done. Returns
     /// how many threads are still busy.
-    async fn end_background(&self) -> usize {
+    async fn end_leftovers(&self) -> usize {
         let parts = &self.inner.parts;
         let moment = ABORT_WAIT.max(self.timeline.settle / 8);
         // Work that was cut is being dropped, and its senders with it.
         let _ = timeout(moment, self.work_ended()).await;
-        let threads = Leftovers::new(self.inner, self.timeline).wait().await;
+        let mut leftovers = Leftovers::new(self.inner, self.timeline);
+        let has_actors = parts.has(Role::Actor);
+        leftovers.wait().await;
         let dropped =
             async { tokio::join!(parts.ended(Role::Loop), parts.ended(Role::Background)) };
         if timeout(moment, dropped).await.is_err() {
             self.abort_as_cut(Role::Loop);
             self.abort_as_cut(Role::Background);
         }
-        threads
+        self.end_actors().await;
+        if has_actors {
+            leftovers.wait_again().await;
+        }
+        leftovers.busy_threads()
     }
 
     async fn drained(&self) {
         self.enter(Phase::Drained, None, "ending other tasks, and closing resources");
         let hooks_end = || self.verdict_due();
         let close_resources = async {
-            let threads = self.end_background().await;
-            self.end_actors(hooks_end).await;
+            let threads = self.end_leftovers().await;
             // A task may fail and end because a hook closes its pool, so it is counted before that.
             let untracked = threads + self.count_untracked().await;
             if untracked > 0 {
@@ -231,7 +236,7 @@ impl Driver<'_> {
     /// The connections of a client that has just been dropped get a moment to end.
     async fn count_untracked(&self) -> usize {
         let Some(untracked) = self.inner.untracked.get() else { return 0 };
-        let moment = MIN_SHARE.min(self.inner.spare_time(self.timeline) / 8);
+        let moment = MIN_SHARE.min(self.inner.spare_time() / 8);
         timeout(moment, untracked.ended()).await.map_or_else(|_| untracked.count(), |()| 0)
     }
 
@@ -309,13 +314,13 @@ impl Driver<'_> {
     }
 
     /// Waits for actors, which end when the servers have dropped their senders.
-    async fn end_actors(&self, hooks_end: impl Fn() -> Option<Instant>) {
+    async fn end_actors(&self) {
         let parts = &self.inner.parts;
         if self.wait_until_cut(0, parts.ended(Role::Actor)).await {
             return;
         }
         // The cut has only now freed the last senders, so the actors share the time of the hooks.
-        let share = time_until(hooks_end()).unwrap_or_default() / 2;
+        let share = time_until(self.verdict_due()).unwrap_or_default() / 2;
         if timeout(share, parts.ended(Role::Actor)).await.is_err() {
             for name in parts.abort(Role::Actor) {
                 let why =

@@ -153,6 +153,9 @@ impl Shutdown {
     ///
     /// Fails if its thread cannot be started.
     pub fn with_watchdog(self) -> Result<Self, SetupError> {
+        if self.inner.host.watchdog.get().is_some() {
+            return Ok(self);
+        }
         let watchdog = process::start_watchdog(&self.inner)
             .map_err(|error| SetupError::system("start the watchdog", error))?;
         self.inner.host.watchdog.get_or_init(|| watchdog);

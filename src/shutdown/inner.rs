@@ -166,8 +166,9 @@ impl Inner {
     }
 
     /// The time that is left, less what the hooks have reserved.
-    pub(super) fn spare_time(&self, timeline: &Timeline) -> Duration {
-        timeline.spare(Instant::now(), self.hooks.lock().reserves())
+    pub(super) fn spare_time(&self) -> Duration {
+        let left = self.ends_at().map(|end| end.saturating_duration_since(Instant::now()));
+        left.unwrap_or(Duration::MAX).saturating_sub(self.hooks.lock().reserves())
     }
 
     pub(super) fn arm_watchdog(&self) {

@@ -38,6 +38,7 @@ pub(super) struct Leftovers<'a> {
     end: Instant,
     /// Something has ended or was dropped, so the rest gets until then whatever it is.
     reprieve: Instant,
+    is_renewable: bool,
     /// What the last look found.
     plain: usize,
     background: usize,
@@ -54,7 +55,7 @@ impl<'a> Leftovers<'a> {
         let now = Instant::now();
         // A parent's hooks come after its child's stop.
         let shares = inner.parent.is_some() || !inner.hooks.lock().list.is_empty();
-        let end = timeline.tasks_end(now, inner.spare_time(timeline), shares);
+        let end = timeline.tasks_end(now, inner.spare_time(), shares);
         let mut ticks = interval(MIN_POLL);
         // Time in which the process did not run proves nothing, so missed ticks are not made up.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -67,6 +68,7 @@ impl<'a> Leftovers<'a> {
             newer_end: end.min(now + timeline.patience.long),
             end,
             reprieve: now,
+            is_renewable: true,
             plain: 0,
             background: 0,
             busy_threads: 0,
@@ -77,13 +79,11 @@ impl<'a> Leftovers<'a> {
         leftovers
     }
 
-    /// Returns once every background task has ended or has been aborted, with the number of
-    /// threads that are still busy.
-    pub(super) async fn wait(mut self) -> usize {
+    /// Returns once every background task has ended or has been aborted.
+    pub(super) async fn wait(&mut self) {
         let parts = &self.inner.parts;
         if parts.has(Role::Loop) {
-            self.wait_while(|it| it.busy_threads + it.untracked.map_or(0, Untracked::newer) > 0)
-                .await;
+            self.wait_while(Self::is_newer_left).await;
             parts.abort(Role::Loop);
             self.allow_last_flush();
         }
@@ -92,8 +92,6 @@ impl<'a> Leftovers<'a> {
         for id in parts.ids(Role::Background).into_iter().rev() {
             let Some(name) = parts.abort_one(id) else { continue };
             self.inner.drain.state().record(Event::Abandoned);
-            // Its end is no sign of progress.
-            self.fewest = self.fewest.saturating_sub(1);
             crate::log::warn(&format!(
                 "shutdown: the background task \"{name}\" did not end, and is dropped; if it is a \
                  loop, declare it `-> !`, and no stop waits for it; if it is a writer, keep none \
@@ -102,17 +100,27 @@ impl<'a> Leftovers<'a> {
             self.allow_last_flush();
             self.wait_while(Self::is_any_left).await;
         }
+    }
+
+    /// Waits for what was handed on since `wait` returned, in the time that is left of it.
+    pub(super) async fn wait_again(&mut self) {
+        self.fewest = usize::MAX;
+        self.look();
+        self.allow_last_flush();
+        self.wait_while(Self::is_any_left).await;
+    }
+
+    pub(super) fn busy_threads(&self) -> usize {
         self.busy_threads
     }
 
     async fn wait_while(&mut self, is_busy: fn(&Self) -> bool) {
-        while is_busy(self) && self.inner.hurried.borrow().is_none() && Instant::now() < self.due()
-        {
+        while is_busy(self) && !self.is_hurried() && Instant::now() < self.due() {
             self.ticks.tick().await;
             if !self.inner.parts.has(Role::Server) {
                 self.waited += MIN_POLL;
             }
-            if self.look() {
+            if self.look() && self.is_renewable {
                 let renewed = Instant::now() + self.timeline.patience.short;
                 self.reprieve(self.timeline.cut_at.map_or(renewed, |cut| cut.min(renewed)));
             }
@@ -136,11 +144,17 @@ impl<'a> Leftovers<'a> {
         has_fallen
     }
 
+    /// A parent that has been cut waits for little more than its child's hooks.
+    fn is_hurried(&self) -> bool {
+        let parent = self.inner.parent.as_ref();
+        self.inner.hurried.borrow().is_some()
+            || parent.is_some_and(|parent| parent.drain.state().status().is_cut())
+    }
+
     fn due(&self) -> Instant {
-        let may_be_newer = self.plain > 0 && self.untracked.is_some_and(Untracked::has_seen_newer);
         if self.background > 0 || self.waited < self.timeline.patience.short {
             self.reprieve.max(self.end)
-        } else if may_be_newer || self.busy_threads > 0 {
+        } else if self.is_newer_left() {
             self.reprieve.max(self.newer_end)
         } else {
             self.reprieve
@@ -148,11 +162,19 @@ impl<'a> Leftovers<'a> {
     }
 
     fn allow_last_flush(&mut self) {
-        self.reprieve(Instant::now() + LAST_FLUSH.min(self.inner.spare_time(self.timeline) / 8));
+        let now = Instant::now();
+        // What ends because something was dropped is no progress, and must not take the hooks' time.
+        self.is_renewable &= now < self.end;
+        self.reprieve(now + LAST_FLUSH.min(self.inner.spare_time() / 8));
     }
 
     fn reprieve(&mut self, until: Instant) {
         self.reprieve = self.reprieve.max(until);
+    }
+
+    fn is_newer_left(&self) -> bool {
+        self.busy_threads > 0
+            || (self.plain > 0 && self.untracked.is_some_and(Untracked::has_seen_newer))
     }
 
     fn is_any_left(&self) -> bool {

@@ -152,10 +152,14 @@ pub(super) fn on_signal(inner: &Arc<Inner>) -> impl FnMut(Signal) -> Disposition
     let progress = inner.progress.clone();
     let inner = Arc::downgrade(inner);
     move |signal| {
-        let Some(inner) = inner.upgrade() else {
-            // A `Shutdown` that was dropped unused must not leave a process that cannot be stopped.
-            let is_unused = progress.stop.get().is_none() && signal.kind != Kind::Restart;
-            return if is_unused { Disposition::Default } else { Disposition::Handled };
+        // A `Shutdown` that was dropped unused, or whose start-up has failed and may be tried again,
+        // must not leave a process that cannot be stopped.
+        let cause = progress.stop.get().map(|stop| &stop.cause);
+        let has_failed =
+            matches!(cause, Some(Cause::Failed(_))) && *progress.step.borrow() == Step::Returned;
+        let Some(inner) = inner.upgrade().filter(|_| !has_failed) else {
+            let is_idle = (cause.is_none() || has_failed) && signal.kind != Kind::Restart;
+            return if is_idle { Disposition::Default } else { Disposition::Handled };
         };
         let (host, plan, cause) = (&inner.host, &inner.plan, Cause::Signal(signal.name));
         let is_developers = is_developers(plan, signal);
@@ -172,12 +176,12 @@ pub(super) fn on_signal(inner: &Arc<Inner>) -> impl FnMut(Signal) -> Disposition
             _ if cfg!(unix) && is_unused && (signal.is_typed || is_developers) => {
                 return Disposition::Default;
             }
-            Kind::RepeatedInterrupt => inner.hurry(),
+            Kind::RepeatedInterrupt if inner.stop().is_some() => inner.hurry(),
             #[cfg(windows)]
             Kind::ConsoleClosing => _ = inner.begin_with(cause, &plan.within(CONSOLE_GRACE)),
             _ if is_developers => _ = inner.begin_with(cause, &plan.for_developer()),
             _ if signal.is_typed => _ = inner.begin_with(cause, &plan.without_delay()),
-            Kind::Interrupt | Kind::Stop => _ = inner.begin(cause),
+            _ => _ = inner.begin(cause),
         }
         host.stop_signal.notify_one();
         Disposition::Handled

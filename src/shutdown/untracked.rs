@@ -68,21 +68,32 @@ impl Untracked {
     }
 
     pub(super) async fn keep_looking<T>(&self) -> T {
-        loop {
-            self.look();
-            sleep(LOOK_PERIOD).await;
+        let look = async {
+            loop {
+                self.look();
+                sleep(LOOK_PERIOD).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            never = look => never,
+            never = self.lower_baseline(LOOK_PERIOD) => never,
         }
+    }
+
+    pub(super) async fn keep_lowering_baseline<T>(&self) -> T {
+        self.lower_baseline(BASELINE_PERIOD).await
     }
 
     /// Lowers the baseline as tasks from start-up end, since each would otherwise hide one of work.
     /// It never raises it: pooled connections and older jobs would then hide work too.
-    pub(super) async fn keep_lowering_baseline<T>(&self) -> T {
+    async fn lower_baseline<T>(&self, period: Duration) -> T {
         let mut before = self.baseline.load(Relaxed);
         // Most that end do so at once, before any work has come to take their place in the count.
         let mut pause = MIN_POLL;
         while self.baseline.load(Relaxed) > 0 {
             sleep(pause).await;
-            pause = BASELINE_PERIOD.min(pause * 2);
+            pause = period.min(pause * 2);
             // One look can be too low, if it falls between a connection's accept and its spawn.
             let now = self.foreign();
             self.baseline.fetch_min(now.max(before), Relaxed);

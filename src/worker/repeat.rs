@@ -31,7 +31,7 @@ impl From<()> for Again {
 /// and runs to its end: only the deadline cuts one.
 ///
 /// A step that fails or panics is logged, and tried again with back-off, but no sooner than
-/// `period`. During a stop there is no other try, so it makes the exit unclean.
+/// `period`. During a stop it also makes the exit unclean.
 ///
 /// ```
 /// # use std::time::Duration;

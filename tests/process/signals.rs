@@ -150,12 +150,20 @@ async fn with_logging_off_an_unclean_stop_still_says_why_on_stderr() {
 #[tokio::test]
 async fn a_start_up_that_is_tried_again_leaves_neither_its_signals_nor_its_watchdog_behind() {
     let mut server = server(&[("DRILL_RETRIES", "1")]);
-    let mut request = running_request(&server, 1500).await;
+    let mut request = running_request(&server, 2000).await;
     let mut rest = Vec::new();
     server.signal(Signal::TERM);
     request.read_to_end(&mut rest).await.unwrap();
     assert!(rest.ends_with(b"0\r\n\r\n"), "{rest:?}");
     server.expect_exit(0).await;
+}
+
+#[tokio::test]
+async fn a_signal_between_two_start_ups_ends_the_process() {
+    let mut server = server(&[("DRILL_RETRIES", "1"), ("DRILL_BACKOFF_MS", "999999")]);
+    server.printed("backing off").await;
+    server.signal(Signal::TERM);
+    assert_eq!(server.exit().await, None);
 }
 
 #[tokio::test]

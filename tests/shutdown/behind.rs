@@ -139,6 +139,66 @@ fn a_job_that_the_last_request_spawns_as_it_ends_gets_the_long_time() {
 }
 
 #[test]
+fn a_task_that_ends_at_the_signal_hides_no_job_that_begins_in_the_delay() {
+    on_platform(KUBERNETES, async |shutdown| {
+        let events = Events::new();
+        tokio::spawn(shutdown.drain().reached(Phase::LameDuck));
+        let webhook = events.hook("sent", 12.0);
+        let request = async {
+            sleep(seconds(1.0)).await;
+            tokio::spawn(webhook);
+        };
+        let request = || drop(shutdown.drain().spawn("request", request));
+        expect_clean(&stop_after(&shutdown, &events, (), request).await);
+    });
+}
+
+#[test]
+fn what_an_actor_hands_on_as_it_ends_is_awaited() {
+    on_platform(RENDER, async |shutdown| {
+        let events = Events::new();
+        let ((sender, write), upload) = (writer(&events), events.hook("uploaded", 3.0));
+        shutdown.actor("writer", async {
+            write.await;
+            tokio::spawn(upload);
+        });
+        expect_clean(&stop_after(&shutdown, &events, sender, || ()).await);
+        assert_eq!(events.all().await, ["flushed at 1", "uploaded at 4", "closed at 4"]);
+    });
+}
+
+#[test]
+fn loops_that_are_dropped_with_their_connections_leave_the_hooks_their_time() {
+    on_platform(KUBERNETES, async |shutdown| {
+        let events = Events::new();
+        for _ in 0..2 {
+            let (client, connection) = tokio::sync::oneshot::channel::<()>();
+            tokio::spawn(connection);
+            shutdown.background("refresh", async move {
+                forever().await;
+                drop(client);
+            });
+        }
+        tokio::spawn(forever());
+        expect_untracked(&stop_after(&shutdown, &events, (), || ()).await, 3);
+        assert_eq!(events.all().await, ["closed at 19.3"]);
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_child_runs_its_hooks_as_soon_as_its_parent_is_cut() {
+    let (parent, events) = (tower_drain::Drain::new(), Events::new());
+    let child = Shutdown::child(&parent, "tenant", Budget::new()).unwrap();
+    child.background("writer", forever()).close("pool", events.hook("closed", 0.0));
+    let running = tokio::spawn(child.run());
+    parent.start();
+    sleep(seconds(2.0)).await;
+    parent.cut();
+    assert_eq!(running.await.unwrap().untracked(), 1);
+    assert_eq!(events.all().await, ["closed at 2"]);
+}
+
+#[test]
 fn in_a_grace_of_ten_seconds_a_plain_task_of_five_ends() {
     on_platform(TEN_SECONDS, async |shutdown| {
         let events = Events::new();
@@ -209,6 +269,8 @@ fn a_loop_that_cannot_end_outlives_the_newer_tasks_and_costs_no_time() {
     on_platform(RENDER, async |shutdown| {
         let events = Events::new();
         let (sender, write) = writer(&events);
+        let (client, connection) = tokio::sync::oneshot::channel::<()>();
+        tokio::spawn(connection);
         shutdown.background("writer", write);
         shutdown.background("refresh", endless(events.until_dropped("dropped")));
         shutdown.background(
@@ -220,7 +282,7 @@ fn a_loop_that_cannot_end_outlives_the_newer_tasks_and_costs_no_time() {
         );
         shutdown.background("fallible", std::future::pending::<Result<Infallible, String>>());
         let job = || drop(tokio::spawn(events.hook("sent", 3.0)));
-        expect_clean(&stop_after(&shutdown, &events, (), job).await);
+        expect_clean(&stop_after(&shutdown, &events, client, job).await);
         let expected = ["sent at 3", "dropped at 3", "flushed at 3.5", "closed at 3.5"];
         assert_eq!(events.all().await, expected);
     });
