@@ -151,15 +151,15 @@ impl Decision {
         step
     }
 
-    /// The first quarter of the delay is left for the load balancer to notice, and clients are sent
-    /// away over most of the rest.
+    /// The first quarter of the delay is left for the load balancer to notice. Clients are gone by
+    /// the last quarter, in which their requests would pass for the balancer's.
     fn plan_retirement(&mut self, facts: &Facts) {
         let course = &mut self.course;
         course.was_in_service |= facts.status.is_in_service();
         let Some(delay) = facts.delay().filter(|_| course.was_in_service) else { return };
         course.was_in_service = false;
-        let at = facts.now + delay / 4 + scatter(delay / 3, facts.number);
-        let by = facts.now + delay * 5 / 6 + scatter(delay / 12, facts.number);
+        let at = facts.now + delay / 4 + scatter(delay / 4, facts.number);
+        let by = at + delay / 5;
         course.retirement = match course.retirement {
             Retirement::Unplanned => Retirement::Planned(at, by),
             Retirement::Planned(from, to) => Retirement::Planned(at.min(from), by.min(to)),

@@ -43,7 +43,7 @@ async fn in_the_delay_it_comes_once_no_stream_is_open() {
     let rig = Rig::start(PLAIN, with_long_delay()).await;
     let client = calling(&rig).await;
     rig.stop_until(Phase::LameDuck).await;
-    skip(&rig, ms(700_000)).await;
+    skip(&rig, ms(400_000)).await;
     expect_answer_and_then_goaway(&rig, client).await;
 }
 
@@ -62,7 +62,7 @@ async fn a_client_that_is_never_quiet_is_still_sent_away_before_the_port_closes(
     let rig = Rig::start(PLAIN, with_long_delay()).await;
     let mut client = calling(&rig).await;
     rig.stop_until(Phase::LameDuck).await;
-    skip(&rig, ms(920_000)).await;
+    skip(&rig, ms(700_000)).await;
     frames::next(&mut client, frames::GOAWAY).await.unwrap();
     assert_eq!(rig.drain.phase(), Phase::LameDuck);
 }

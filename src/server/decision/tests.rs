@@ -104,7 +104,11 @@ impl Facts {
 fn story(mut facts: Facts) -> String {
     let (start, mut events) = (facts.now, Vec::new());
     let mut course = Course { was_in_service: true, ..Course::default() };
-    while facts.now < start + ms(60_000) {
+    for turn in 0.. {
+        assert!(turn < 10_000, "it spins: {course:?}");
+        if facts.now >= start + ms(60_000) {
+            break;
+        }
         let next = Decision::new(course, &facts).unwrap();
         let is_fin = !facts.is_closed && matches!(next.course.stage, Stage::Closed(_));
         let loss = next.loss.map(|(name, _)| name.1);
@@ -158,7 +162,7 @@ fn each_kind_of_connection_has_its_story() {
         (paused.owing(Debt::Endless), "reset 3000"),
         (in_delay, ""),
         (in_delay.over(Http2), "go away 3000, FIN 33000, end 34000"),
-        (calling(in_delay), "go away 10000"),
+        (calling(in_delay), "go away 5400"),
         (calling(in_delay).owing(Debt::Endless), "go away 3000"),
         (calling(in_delay).owing(Debt::Subscription), "go away 3000"),
         (closing, "FIN 500, end 1500"),
@@ -212,6 +216,17 @@ fn the_admission_lasts_until_what_was_on_its_way_has_been_read() {
             expected,
             "row {row}"
         );
+    }
+}
+
+#[test]
+fn every_client_is_sent_away_between_the_first_quarter_of_the_delay_and_the_last() {
+    let course = Course { was_in_service: true, ..Course::default() };
+    let facts = idle(at(Phase::LameDuck)).over(Protocol::Http2);
+    for number in 0..1000 {
+        let planned = Decision::new(course, &Facts { number, ..facts }).unwrap().course.retirement;
+        let Retirement::Planned(at, by) = planned else { panic!("{planned:?}") };
+        assert!(facts.now + DELAY / 4 <= at && at < by && by < facts.now + DELAY * 3 / 4);
     }
 }
 
