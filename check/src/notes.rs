@@ -50,8 +50,7 @@ pub fn all(record: &Record, findings: &[Finding], options: &Options) -> Vec<Stri
 fn no_slow_request(record: &Record, port: &Port) -> Option<String> {
     // A quick request that happens to overlap the close would be answered by any service.
     let outlasts_close = |exchange: &Exchange| {
-        exchange.ended > exchange.began.max(port.last_open) + SLOW
-            && !exchange.outcome.as_ref().is_ok_and(|answer| answer.was_paused)
+        exchange.ended > exchange.began.max(port.last_open) + SLOW && !exchange.was_paused()
     };
     (!record.log.exchanges.iter().any(outlasts_close)).then(|| {
         "No slow request was in flight when the port closed, so this run proves little about \

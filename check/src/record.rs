@@ -139,4 +139,8 @@ impl Exchange {
     pub fn path(&self) -> String {
         self.request.target.path()
     }
+
+    pub fn was_paused(&self) -> bool {
+        self.outcome.as_ref().is_ok_and(|answer| answer.was_paused)
+    }
 }

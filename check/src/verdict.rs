@@ -54,7 +54,9 @@ impl Verdict {
             bail!(start::failed_before(options, &first.path(), failure));
         }
         let findings = findings::all(record, then, options);
-        let was_tested = record.log.exchanges.iter().any(|exchange| exchange.ended > record.began);
+        // An answer that we left unread may have lain in our own buffers since before the signal.
+        let was_tested = (record.log.exchanges.iter())
+            .any(|exchange| exchange.ended > record.began && !exchange.was_paused());
         ensure!(
             was_tested || !findings.is_empty() || options.requests.is_empty(),
             "no request spanned or followed the {}, so this run proves nothing. \
@@ -123,7 +125,8 @@ mod tests {
     use crate::record::{Change, Exchange, Exit, Idle, Log, Stop};
 
     /// Judges a clean stop that has its signal at 10,000 ms and its last request at 15,000 ms.
-    /// Each pair is when one good request, or one connection's idleness, began and ended.
+    /// Each pair is when one good request, or one connection's idleness, began and ended. The answer
+    /// to a request that began at 0 was left unread.
     fn judge(requests: &[(u64, u64)], idle: &[(u64, u64)]) -> Result<Vec<&'static str>> {
         let (options, _) =
             Options::read(["drain-check", "localhost:1", "--", "web"].map(Into::into));
@@ -133,7 +136,7 @@ mod tests {
             request: options.requests[0].clone(),
             began: at(began),
             ended: at(ended),
-            outcome: Ok(Answer { has_marked_end: true, was_paused: false }),
+            outcome: Ok(Answer { has_marked_end: true, was_paused: began == 0 }),
         });
         let idle = idle.iter().map(|&(since, end)| Idle {
             since: at(since),
@@ -156,6 +159,7 @@ mod tests {
     fn a_run_needs_a_request_that_spans_or_follows_the_signal() {
         let error = judge(&[(1000, 4000), (5000, 9999)], &[]).unwrap_err();
         assert!(error.to_string().contains("proves nothing"), "{error}");
+        assert!(judge(&[(0, 11_000)], &[]).is_err());
         assert!(judge(&[(9000, 11_000)], &[]).unwrap().is_empty());
         assert!(judge(&[(11_000, 11_001)], &[]).unwrap().is_empty());
     }

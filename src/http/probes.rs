@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH};
+use http::header::{ALLOW, AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, HOST, USER_AGENT};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use tower_service::Service;
 
@@ -100,7 +100,11 @@ impl Prober {
     pub(super) fn of<B>(request: &Request<B>, which: Which, layer: u32, state: &State) -> Self {
         let mut hasher = state.probers.lock().hasher().build_hasher();
         (layer, request.uri()).hash(&mut hasher);
-        request.headers().iter().for_each(|header| header.hash(&mut hasher));
+        // The other values may differ each time, as a request's id does.
+        for (name, value) in request.headers() {
+            (name, [HOST, USER_AGENT, AUTHORIZATION].contains(name).then_some(value))
+                .hash(&mut hasher);
+        }
         let key = hasher.finish();
         let seen = match state.probers.lock().get(&key) {
             Some(true) => Seen::Route,

@@ -1,7 +1,7 @@
 //! Asks the app a probe, whether or not it has a route for it.
 //!
-//! 1. A 404 passes. Otherwise, once a route has passed, the prober gets whatever the app answers.
-//! 2. Until then the answer counts only if a made-up path gets another, and that is no failure.
+//! 1. Once a route has passed, the prober gets whatever the app answers. Until then a 404 passes,
+//! 2. and another answer counts only if a made-up path does not get it too.
 //! 3. But readiness fails with the app until the app has once answered without failing.
 //! 4. And only a 5xx or a hang fails liveness, and not if the app has answered it as any other path.
 //! 5. All this is learned for each prober apart, so that a stranger's request teaches nothing.
@@ -15,12 +15,11 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Method, Request, Response, Uri};
 use tower_service::Service;
 
-use super::grpc::starts_with;
 use super::probes::{self, Prober, Seen, Which};
 use crate::drain::{State, Timer};
 use crate::route::Oneshot;
 
-/// Each of the two requests gets this long, so that a busy app with no route of its own does not
+/// Each of the two requests usually gets this long, so that a busy app with no route of its own does not
 /// run into the prober's timeout. Kubernetes allows one second.
 const PATIENCE: Duration = Duration::from_millis(250);
 
@@ -41,11 +40,6 @@ impl Reply {
 
     fn fails(&self) -> bool {
         matches!(self.status, 408 | 429 | 500..)
-    }
-
-    /// A single-page app serves its page for any path.
-    fn is_page(&self) -> bool {
-        self.kind.as_ref().is_some_and(|kind| starts_with(kind.as_bytes(), "text/html"))
     }
 }
 
@@ -136,10 +130,10 @@ impl<S: Service<Request<B>, Response = Response<ResBody>>, B, ResBody> Question<
         let (status, fails) = (reply.map(|it| it.status), reply.is_none_or(Reply::fails));
         let can_compare = !matches!(self.control, Ask::Unasked);
         Poll::Ready(match (self.prober.which, self.prober.seen, status) {
-            (_, _, Some(404)) => false,
             (_, Seen::Route, _) | (Which::Readiness, _, Some(..300)) => true,
+            (_, _, Some(404)) => false,
             (Which::Readiness, seen, _) if fails && (seen == Seen::Nothing || !can_compare) => true,
-            (Which::Liveness, _, Some(..300)) if !can_compare => !reply.is_some_and(Reply::is_page),
+            _ if !can_compare => false,
             // A load shedder can fail one request and let the next through.
             (Which::Liveness, Seen::Answer, Some(500..)) => false,
             (Which::Liveness, Seen::Answer, None) => {
@@ -153,11 +147,16 @@ impl<S: Service<Request<B>, Response = Response<ResBody>>, B, ResBody> Question<
                     }
                     (self.is_comparing, self.patience) = (true, Timer::after(state, PATIENCE));
                 }
+                // Two failures of different kinds may be one outage, but a 403 beside one is the
+                // route's. Stock axum would fail the prober, so it loses nothing by a longer wait.
+                let is_refusal = self.prober.which == Which::Readiness && !fails;
                 let control = self.control.poll(cx);
-                if let Ask::Waiting(_) = self.control {
-                    ready!(self.patience.poll(cx));
+                match self.control {
+                    Ask::Waiting(_) if is_refusal => return Poll::Pending,
+                    Ask::Waiting(_) => ready!(self.patience.poll(cx)),
+                    _ => {}
                 }
-                control.is_some_and(|control| !control.fails() && Some(&control) != reply)
+                control.is_some_and(|it| Some(&it) != reply && (is_refusal || !it.fails()))
             }
         })
     }

@@ -147,6 +147,7 @@ async fn finish(lifecycle: &mut Lifecycle, tunnel: Option<Arc<Tunnel>>) {
     let (debts, state) = (&wire.debts, wire.debts.state());
     let upgrade = debts.upgrade.lock().take();
     let is_upgraded = upgrade.is_some();
+    let makes_room = lifecycle.slot.is_picked();
     // Any other is about to close, which makes room as well as anything.
     if is_upgraded || owed > INITIAL_WINDOW {
         lifecycle.slot.leave_line();
@@ -160,7 +161,7 @@ async fn finish(lifecycle: &mut Lifecycle, tunnel: Option<Arc<Tunnel>>) {
     let is_broken = debts.is(Flag::Broken);
     let is_retired = debts.is(Flag::Retiring);
     let is_bulk = lifecycle.protocol == Protocol::Http2 && owed >= BULK;
-    if is_bulk && is_retired && !is_broken && state.status().is_in_service() {
+    if is_bulk && is_retired && !is_broken && !makes_room && state.status().is_in_service() {
         outwait_reader(io, state).await;
     }
     let after = match lifecycle.protocol {
@@ -181,7 +182,8 @@ async fn finish(lifecycle: &mut Lifecycle, tunnel: Option<Arc<Tunnel>>) {
 }
 
 /// An HTTP/2 client may pause for any time with a response in its buffers, and then sends window
-/// updates, which a closed socket would answer with a reset. While serving there is no hurry.
+/// updates, which a closed socket would answer with a reset. While serving there is no hurry, unless
+/// another client waits for the room.
 async fn outwait_reader(io: &mut dyn crate::socket::kernel::Io, state: &Arc<State>) {
     let _ = io.shutdown().await;
     let mut sink = tokio::io::sink();

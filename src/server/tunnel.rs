@@ -97,7 +97,10 @@ impl Tunnel {
             return guard.mark_lost();
         }
         guard.mark(Event::Dismissed);
-        *owed = websocket.answered_through.max(*owed);
+        // A handler that has closed has said all that it had to, though it waits for the reply.
+        let said =
+            if websocket.has_finished() { wire.written() } else { websocket.answered_through };
+        *owed = said.max(*owed);
     }
 
     /// Sends our Close, and reads on until the client's, because a message may cross ours.

@@ -70,6 +70,11 @@ impl WebSocket {
         SENDS_AWAY.contains(&self.output.close_code)
     }
 
+    /// Whether the handler has sent a Close of any other kind.
+    pub(super) fn has_finished(&self) -> bool {
+        self.output.has_closed && !self.has_sent_away()
+    }
+
     pub(super) fn go_away(&mut self) {
         if self.closing == Closing::No && !self.output.has_closed {
             self.closing = Closing::Due(0);

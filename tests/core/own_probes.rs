@@ -204,7 +204,7 @@ async fn a_crowd_of_strangers_does_not_make_the_layer_forget_the_prober() {
 async fn a_route_that_comes_later_is_heard() {
     let dial = Dial::at(404);
     let prober = Prober::of(dial.at_path("/readyz")).await;
-    for (own, told) in [(404, 200), (503, 503), (200, 200), (404, 200)] {
+    for (own, told) in [(404, 200), (503, 503), (200, 200), (404, 404), (500, 500)] {
         dial.turn(own);
         assert_eq!(prober.both().await, [told, 200]);
     }
@@ -269,19 +269,38 @@ async fn beneath_router_layer_the_router_says_which_routes_the_app_has() {
 
 /// A second request needs a type of body that the layer knows only with a feature.
 #[tokio::test(start_paused = true)]
-async fn a_bare_layer_asks_once_whatever_the_features_and_believes_a_route_that_has_passed() {
-    for (kind, told) in [("text/plain", 500), ("text/html", 200)] {
-        let (dial, asked) = (Dial::at(500), Arc::new(AtomicUsize::new(0)));
-        let (status, count) = (dial.clone(), asked.clone());
-        let app = Router::new().fallback(async move || {
-            count.fetch_add(1, SeqCst);
-            (status.answer().await, [("content-type", kind)])
-        });
-        let app = Router::new().fallback_service(DrainLayer::new(&Drain::new()).layer(app));
-        for (own, told) in [(500, [500, 200]), (200, [200; 2]), (500, [500, told])] {
-            dial.turn(own);
-            assert_eq!([ask(&app, "/readyz").await, ask(&app, "/livez").await], told, "{kind}");
-        }
-        assert_eq!(asked.load(SeqCst), 6);
+async fn a_bare_layer_asks_once_whatever_the_features_and_takes_no_fallback_for_liveness() {
+    let (dial, asked) = (Dial::at(500), Arc::new(AtomicUsize::new(0)));
+    let (status, count) = (dial.clone(), asked.clone());
+    let app = Router::new().fallback(async move || {
+        count.fetch_add(1, SeqCst);
+        status.answer().await
+    });
+    let app = Router::new().fallback_service(DrainLayer::new(&Drain::new()).layer(app));
+    for own in [500, 200, 500] {
+        dial.turn(own);
+        assert_eq!([ask(&app, "/readyz").await, ask(&app, "/livez").await], [own, 200]);
+    }
+    assert_eq!(asked.load(SeqCst), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_readiness_route_that_refuses_is_heard_while_the_fallback_fails() {
+    for (fault, told) in [(502, 424), (HANGS, HANGS)] {
+        let fallback = Dial::at(fault);
+        let app = Dial::at(424).at_path("/readyz").fallback(|| fallback.answer());
+        assert_eq!(Prober::of(app).await.send("GET", "pod", "/readyz").await, told);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prober_is_known_again_though_each_of_its_requests_has_an_id() {
+    let dial = Dial::at(200);
+    let prober = Prober::of(dial.at_path("/readyz")).await;
+    for status in [200, 404] {
+        dial.turn(status);
+        let request = Request::get("http://pod/readyz").header("x-request-id", status);
+        let response = prober.client.clone().send_request(request.body(Body::empty()).unwrap());
+        assert_eq!(response.await.unwrap().status(), status);
     }
 }

@@ -64,3 +64,18 @@ fn an_idle_http2_client_is_sent_a_goaway_and_what_crosses_that_is_served() {
         assert_eq!(read_response(&mut waiting).await.unwrap().0, 200);
     });
 }
+
+#[test]
+fn an_http2_client_that_had_a_large_response_and_never_closes_makes_room_too() {
+    on_both_runtimes(async |setup| {
+        let rig = Rig::start_with(setup, brisk(), |server| server.max_connections(1)).await;
+        let mut idle = rig.connect().await;
+        let window = frames::frame(frames::WINDOW_UPDATE, 0, 0, &(1_u32 << 20).to_be_bytes());
+        idle.write_all(&[PREFACE, &window].concat()).await.unwrap();
+        for stream in (1..20).step_by(2) {
+            idle.write_all(&frames::get(stream, "/kb?n=8")).await.unwrap();
+            frames::next(&mut idle, frames::DATA).await.unwrap();
+        }
+        assert_eq!(rig.get("/livez").await.0, 200);
+    });
+}

@@ -292,6 +292,21 @@ fn what_a_handler_wrote_before_it_ended_is_owed() {
 
 #[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs the large send buffers of Linux")]
+fn what_a_handler_wrote_before_its_close_is_owed_while_it_waits_for_the_reply() {
+    on_both_runtimes(async |setup| {
+        let rig = start_with(setup, hasty(), async |mut socket, _| {
+            socket.send(vec![0; 600 << 10].into()).await.unwrap();
+            socket.send(Message::Close(None)).await.unwrap();
+            while let Some(Ok(_)) = socket.recv().await {}
+        });
+        let rig = rig.await;
+        let _stalled = open(&rig, "/plain").await;
+        assert_eq!(cut_names(&rig.report().await), ["response not delivered"]);
+    });
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs the large send buffers of Linux")]
 fn a_handler_that_says_that_it_is_going_away_owes_a_stalled_client_nothing() {
     on_both_runtimes(async |setup| {
         let rig = start_with(setup, brisk(), async |mut socket, drain| {
