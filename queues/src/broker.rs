@@ -40,9 +40,7 @@ pub(crate) trait Broker: Send + Sync {
 
     /// Moves this queue's jobs back from the dead queue, and counts them. It leaves those that are
     /// buried after it began, so that it ends.
-    fn retry_buried(&self) -> Reply<'_, u64> {
-        Box::pin(async { Err("this broker cannot run buried jobs again".into()) })
-    }
+    fn retry_buried(&self) -> Reply<'_, u64>;
 
     fn set_concurrency(&mut self, _jobs: usize) {}
 

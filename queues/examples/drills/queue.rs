@@ -4,12 +4,14 @@
 //! `flaky` fails after twenty steps of each run.
 //!
 //! Settings: `URL`, `QUEUE`, `DEAD`, `CONCURRENCY`, `LEASE_MS` and `ATTEMPTS`. With `SET_UP=1` it
-//! makes the tables on Postgres, and exits.
+//! makes the tables on Postgres, and exits. With `SENTINEL`, a URL, it asks there for Redis's address.
 
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
+use redis::IntoConnectionInfo;
+use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use tokio_postgres::NoTls;
 use tower::service_fn;
 use tower_drain::worker::{Job, Progress, Worker};
@@ -65,9 +67,19 @@ async fn main() -> Result<Report, BoxError> {
             .lease(Duration::from_millis(setting("LEASE_MS", "30000")?))
             .attempts(setting("ATTEMPTS", "3")?);
     let queue = match std::env::args().nth(1).as_deref() {
+        Some("redis") if std::env::var_os("SENTINEL").is_some() => {
+            let sentinel: String = setting("SENTINEL", "")?;
+            let login = url.into_connection_info()?.redis_settings().clone();
+            let login = SentinelNodeConnectionInfo::default().set_redis_connection_info(login);
+            let primary = move || {
+                let (sentinels, login) = (Sentinel::build(vec![&*sentinel]), login.clone());
+                async move { Ok(sentinels?.async_master_for("main", Some(&login)).await?) }
+            };
+            Queue::redis_with(primary, settings).await?
+        }
         Some("redis") => Queue::redis(redis::Client::open(url)?, settings).await?,
         Some("nats") => {
-            let client = async_nats::connect(url).await?;
+            let client = async_nats::connect(url.split(',').collect::<Vec<_>>()).await?;
             Queue::nats(async_nats::jetstream::new(client), settings).await?
         }
         Some("rabbitmq") => {

@@ -39,7 +39,7 @@ pub(crate) struct JetStream {
 impl JetStream {
     pub(crate) async fn connect(context: Context, settings: Settings) -> Result<Self, BoxError> {
         let link = Link::new(context, settings).await.map_err(with_hint)?;
-        rights::check(&link).await?;
+        Box::pin(rights::check(&link)).await?;
         Ok(Self { link: Arc::new(link), inbox: Mutex::new(None) })
     }
 

@@ -25,6 +25,11 @@ const LONGEST_IN_BUFFER: Duration = Duration::from_secs(1);
 pub(super) struct Intake {
     pub(super) session: Arc<Session>,
     consumer: Option<Consumer>,
+    /// When the consumer started, and the prefetch that the worker has room for.
+    started: (Instant, u16),
+    /// Whether the consumer has a prefetch of one only to spare the link.
+    is_single: bool,
+    has_delivered: bool,
     /// The errands that were under way when the consumer started.
     errands_before: usize,
     buffer: VecDeque<Received>,
@@ -38,7 +43,17 @@ pub(super) struct Intake {
 impl Intake {
     pub(super) fn new(session: Arc<Session>) -> Self {
         let buffer = VecDeque::new();
-        Self { session, consumer: None, errands_before: 0, buffer, debt: 0, chores: JoinSet::new() }
+        Self {
+            session,
+            consumer: None,
+            started: (Instant::now(), 1),
+            is_single: false,
+            has_delivered: false,
+            errands_before: 0,
+            buffer,
+            debt: 0,
+            chores: JoinSet::new(),
+        }
     }
 
     /// Starts the chores once.
@@ -55,9 +70,21 @@ impl Intake {
         wait: Duration,
         prefetch: u16,
     ) -> Result<Vec<Received>, BoxError> {
+        // A prefetch counts the jobs that are running, so each single job needs a new consumer.
+        let is_single = self.session.worker.pace.is_single();
+        if (is_single || self.is_single) && self.has_delivered && self.buffer.is_empty() {
+            self.cancel().await?;
+            // A lease counts from the start of its fetch, and this may have taken long.
+            if !self.buffer.is_empty() {
+                return Ok(Vec::new());
+            }
+        }
         if self.consumer.is_none() && self.buffer.is_empty() && self.debt == 0 {
             let queue = ShortString::try_new(&self.session.settings.queue)?;
-            let consumer = within(REPLY_TIMEOUT, self.session.consume(queue, prefetch)).await;
+            self.started = (Instant::now(), prefetch);
+            (self.is_single, self.has_delivered) = (is_single, false);
+            let consumer = self.session.consume(queue, if is_single { 1 } else { prefetch });
+            let consumer = within(REPLY_TIMEOUT, consumer).await;
             // A consumer that the broker confirms too late would hold jobs that nobody reads.
             self.consumer = Some(consumer.inspect_err(|_| self.session.abandon())?);
             self.errands_before = self.session.errands();
@@ -95,7 +122,11 @@ impl Intake {
             }
             Ok::<_, BoxError>((ready as usize, jobs))
         });
-        let (ready, jobs) = within(self.session.settings.fetch_timeout(), read).await??;
+        let began = Instant::now();
+        let read = within(self.session.settings.fetch_timeout(), read).await;
+        self.collect()?;
+        self.session.worker.pace.answered(began.elapsed());
+        let (ready, jobs) = read??;
         self.debt = if ready < room { 0 } else { self.debt.saturating_sub(jobs.len()) };
         Ok(jobs)
     }
@@ -157,7 +188,10 @@ impl Intake {
             }
             Ok::<_, lapin::Error>(())
         };
-        within(REPLY_TIMEOUT, rest).await.inspect_err(|_| session.abandon())
+        // The answer comes behind the jobs that are on their way.
+        let Session { worker, settings, .. } = &*session;
+        let patience = if worker.pace.is_single() { settings.lease } else { Duration::ZERO };
+        within(patience.max(REPLY_TIMEOUT), rest).await.inspect_err(|_| session.abandon())
     }
 
     /// Moves what the consumer has been sent to the buffer.
@@ -174,6 +208,10 @@ impl Intake {
     ) -> Result<(), BoxError> {
         let error = match next {
             Some(Ok(delivery)) => {
+                let (started, prefetch) = self.started;
+                let in_full = || started.elapsed() * prefetch.into();
+                self.session.worker.pace.received(delivery.data.len(), in_full);
+                self.has_delivered = true;
                 self.buffer.push_back(Received::new(&self.session, delivery));
                 return Ok(());
             }

@@ -100,7 +100,9 @@ impl<'a> Keeper<'a> {
         let (tag, now) = (sent.delivery_tag, Instant::now());
         // A ticket is replaced before a `delivery-limit` or the `consumer_timeout` can end it.
         let renew_at = if sent.redelivered { now } else { now + self.session.settings.lease };
-        let new = Ticket { tag, renew_at, read_at: now + TICK, had_jobs: false };
+        // A new ticket follows a job into its queue.
+        let had_jobs = key != 0 && !sent.redelivered;
+        let new = Ticket { tag, renew_at, read_at: now + TICK, had_jobs };
         let ticket = self.tickets.entry(key).or_insert(new);
         ticket.renew_at = renew_at;
         match std::mem::replace(&mut ticket.tag, tag) {

@@ -6,6 +6,7 @@ mod held;
 mod intake;
 mod keeper;
 mod message;
+mod pace;
 mod properties;
 mod session;
 mod setup;

@@ -23,6 +23,7 @@ use tower_drain::worker::{LeaseLost, QueueGone};
 
 use super::held::{Locks, Trail};
 use super::keeper::{self, Key};
+use super::pace::Pace;
 use super::setup::{Place, answer, check_rights};
 use crate::batch::Batcher;
 use crate::reconnect::Supplier;
@@ -35,6 +36,7 @@ const PUBLISHERS: usize = 32;
 pub(super) struct Worker {
     pub(super) id: String,
     pub(super) trail: Trail,
+    pub(super) pace: Pace,
     /// How jobs were lost, if they were.
     pub(super) loss: OnceLock<String>,
 }
@@ -42,7 +44,7 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) fn new() -> Arc<Self> {
         let id = format!("{:016x}", fastrand::u64(..));
-        Arc::new(Self { id, trail: Trail::default(), loss: OnceLock::new() })
+        Arc::new(Self { id, trail: Trail::default(), pace: Pace::default(), loss: OnceLock::new() })
     }
 }
 

@@ -20,14 +20,17 @@ macro_rules! on_every_broker {
     };
 }
 
+mod dead_queue;
 mod every_broker;
 mod nats;
+mod outages;
 mod postgres;
 mod postgres_dead;
 mod postgres_outages;
 mod postgres_rights;
 mod rabbitmq;
 mod redis;
+mod rights;
 mod search;
 mod setbacks;
 #[path = "../support/mod.rs"]

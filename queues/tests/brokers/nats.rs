@@ -5,12 +5,15 @@ use std::time::Duration;
 use async_nats::HeaderMap;
 use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
+use futures_util::StreamExt;
 use tower_drain::worker::Source;
 use tower_drain_queues::Settings;
 
+use crate::outages::behind_relay;
 use crate::support::fixture::{Client, Fixture};
-use crate::support::server::Kind;
+use crate::support::server::{Kind, Server};
 use crate::support::worker::WorkerProcess;
+use crate::support::{soon, until};
 use crate::{next, refusal};
 
 #[tokio::test]
@@ -143,5 +146,62 @@ async fn a_deleted_consumer_is_made_again_only_if_that_repeats_nothing() {
         fixture.push(["after:0:1:1"]).await;
         let is_safe = retention == RetentionPolicy::WorkQueue;
         worker.prints(if is_safe { "end after" } else { "would repeat finished jobs" }, 1).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn an_old_claim_does_not_settle_the_job_that_has_its_sequence_number_now() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    fixture.push(["old"]).await;
+    let (queue, relay) = behind_relay(&fixture, fixture.settings()).await;
+    let old = next(&queue).await;
+    // This is what a server has that lost its newest messages.
+    remake(&fixture, &fixture.queue, |_| {}).await;
+    relay.break_connections();
+    fixture.push(["new"]).await;
+    let peer = fixture.connect(fixture.settings()).await.unwrap();
+    let new = next(&peer).await;
+    assert_eq!(new.id(), old.id());
+    until(async || queue.ack(&old).await.is_ok()).await;
+    assert_eq!(fixture.count(&fixture.queue).await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_job_from_a_backlog_is_renewed_without_waiting_for_the_worker() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    let Client::Nats(nats) = &fixture.client else { unreachable!() };
+    let lease = Duration::from_secs(9);
+    let queue = fixture.connect(fixture.settings().lease(lease)).await.unwrap();
+    let mut acks = nats.client().subscribe(format!("$JS.ACK.{}.>", fixture.queue)).await.unwrap();
+    fixture.push(["job"]).await;
+    tokio::time::sleep(lease / 2).await;
+    let _job = next(&queue).await;
+    assert_eq!(soon(acks.next()).await.unwrap().payload, "+WPI");
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn the_notes_get_as_many_replicas_as_the_jobs() {
+    let nodes = Server::nats_cluster();
+    let url = Kind::Nats.url(nodes[0].port, "");
+    let nats = async_nats::jetstream::new(async_nats::connect(url).await.unwrap());
+    let config = |name: &str, num_replicas| stream::Config {
+        name: name.to_owned(),
+        retention: RetentionPolicy::WorkQueue,
+        num_replicas,
+        ..Default::default()
+    };
+    for name in ["jobs", "dead"] {
+        until(async || nats.create_stream(config(name, 1)).await.is_ok()).await;
+    }
+    for replicas in [1, 3] {
+        until(async || nats.update_stream(config("jobs", replicas)).await.is_ok()).await;
+        let connect =
+            || tower_drain_queues::Queue::nats(nats.clone(), Settings::new("jobs", "dead"));
+        until(async || connect().await.is_ok()).await;
+        let notes = nats.get_stream("jobs_tower-drain-v1").await.unwrap();
+        assert_eq!(notes.cached_info().config.num_replicas, replicas);
     }
 }

@@ -1,13 +1,15 @@
 //! The traps of RabbitMQ.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
-use tower_drain::worker::{LeaseLost, Source};
+use tower_drain::worker::{History, LeaseLost, Source};
 use tower_drain_queues::Settings;
 
+use crate::outages::{behind_relay, suspect};
+use crate::rights::next_in_spite_of_errors;
 use crate::support::fixture::{Client, Fixture, connect};
 use crate::support::server::{Kind, PASSWORD, Server, free_port};
 use crate::support::until;
@@ -172,4 +174,92 @@ async fn a_backlog_drains_under_a_memory_alarm_with_more_failures_than_slots() {
     fixture.server.control(&["set_vm_memory_high_watermark", "0.9"]);
     until(async || fixture.count(&fixture.dead).await == 5).await;
     assert_eq!(worker.lines("start poison").len(), 15);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_worker_that_comes_back_frees_its_job_of_the_blame_for_its_death() {
+    let fixture = Fixture::new(Kind::RabbitMq).await;
+    fixture.push(["job"]).await;
+    let (queue, relay, job) = suspect(&fixture, &fixture.settings()).await;
+    let peer = fixture.connect(fixture.settings()).await.unwrap();
+    relay.break_connections();
+    until(async || queue.renew(&job).await.is_err()).await;
+    // The peer was never out of touch, so it goes by the record alone.
+    let (judge, again) = tokio::select! {
+        job = next(&peer) => (&peer, job),
+        job = next_in_spite_of_errors(&queue) => (&queue, job),
+    };
+    assert!(!matches!(judge.history(&again), History::Hopeless(_)));
+    assert_eq!(again.attempt(), job.attempt());
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn workers_that_die_leave_no_pile_of_queues() {
+    let fixture = Fixture::new(Kind::RabbitMq).await;
+    fixture.push(["job"]).await;
+    for _ in 0..4 {
+        let settings = fixture.settings().lease(Duration::from_secs(1));
+        let (queue, relay) = behind_relay(&fixture, settings).await;
+        let job = next(&queue).await;
+        queue.isolate(&job).await.unwrap();
+        drop(relay);
+    }
+    let queues = fixture.server.control(&["list_queues", "name"]);
+    let held = format!("{}.tower-drain-v1.held.", fixture.queue);
+    let held = queues.lines().filter(|name| name.starts_with(&held) && !name.ends_with(".lock"));
+    assert_eq!(held.count(), 1, "{queues}");
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_policy_neither_expires_the_jobs_that_wait_nor_shortens_their_pause() {
+    let fixture = Fixture::new(Kind::RabbitMq).await;
+    let [heir, mut first] = [
+        fixture.connect(fixture.settings()).await.unwrap(),
+        fixture.connect(fixture.settings()).await.unwrap(),
+    ];
+    let policy = r#"{"expires": 10000, "delivery-limit": 8}"#;
+    fixture.server.control(&[
+        "set_policy",
+        &fixture.queue,
+        &format!("^{}[.]", fixture.queue),
+        policy,
+    ]);
+    fixture.push(["postponed", "handed back"]).await;
+    first.set_concurrency(2);
+    let (postponed, handed_back) = (next(&first).await, next(&first).await);
+    assert!(heir.fetch(1).await.unwrap().is_empty());
+    let (began, pause) = (Instant::now(), Duration::from_secs(30));
+    first.postpone(&postponed, pause).await.unwrap();
+    first.hand_back(&handed_back).await.unwrap();
+    first.stop_fetching().await.unwrap();
+    first.close().await.unwrap();
+
+    // The heir has stored nothing in those queues, and has no room for a job.
+    tokio::time::sleep(Duration::from_secs(20)).await;
+    for payload in ["handed back", "postponed"] {
+        let job = next(&heir).await;
+        assert_eq!((&job.payload()[..], job.attempt()), (payload.as_bytes(), 1));
+        heir.ack(&job).await.unwrap();
+    }
+    assert!(began.elapsed() + Duration::from_secs(1) >= pause);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_queue_that_is_deleted_while_a_job_waits_in_it_makes_the_exit_unclean() {
+    let fixture = Fixture::new(Kind::RabbitMq).await;
+    let mut worker = WorkerProcess::start(&fixture, None, &[("DRAIN_GRACE", "10s")]).await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    // The worker is the keeper once it has fetched, and then has no room for more.
+    fixture.push(jobs(8, 9999, 100)).await;
+    worker.prints("step ", 8 * 30).await;
+    fixture.push(vec!["job"; 9]).await;
+    queue.postpone(&next(&queue).await, Duration::from_secs(60)).await.unwrap();
+    fixture.delete(&format!("{}.tower-drain-v1.wait.65536ms", fixture.queue)).await;
+    worker.prints("any jobs that waited in it are lost", 1).await;
+    worker.stops_with(1).await;
+    assert!(worker.output().contains("while jobs waited in it"), "{}", worker.output());
 }

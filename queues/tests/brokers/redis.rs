@@ -7,12 +7,14 @@ use ::redis::{FromRedisValue, Value, cmd};
 use tower_drain::worker::{LeaseLost, Source};
 use tower_drain_queues::Settings;
 
+use crate::outages::behind_relay;
+use crate::rights::next_in_spite_of_errors;
 use crate::support::fixture::{Client, Fixture, connect};
 use crate::support::server::{Kind, PASSWORD, Server, free_port};
 use crate::support::worker::WorkerProcess;
 use crate::{next, refusal, refusal_of_a_wrong_password};
 
-async fn run<T: FromRedisValue>(fixture: &Fixture, words: &[&str]) -> T {
+pub async fn run<T: FromRedisValue>(fixture: &Fixture, words: &[&str]) -> T {
     let Client::Redis(redis) = &fixture.client else { unreachable!() };
     cmd(words[0]).arg(&words[1..]).query_async(&mut redis.clone()).await.unwrap()
 }
@@ -231,4 +233,29 @@ async fn an_idle_worker_that_claims_a_job_does_not_tidy_its_own_consumer_away() 
     run::<Value>(&fixture, &read).await;
     tokio::time::sleep(Duration::from_millis(2100)).await;
     queue.renew(&next(&queue).await).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn an_old_claim_does_not_touch_the_job_that_a_new_primary_gives_its_id() {
+    let fixture = Fixture::new(Kind::Redis).await;
+    let add = async |job| run::<()>(&fixture, &["XADD", &fixture.queue, "1-1", "job", job]).await;
+    add("old").await;
+    let (queue, relay) = behind_relay(&fixture, fixture.settings()).await;
+    let mut old = next(&queue).await;
+    // This is what a replica has that never heard of the job.
+    fixture.delete(&fixture.queue).await;
+    run::<()>(&fixture, &["XGROUP", "CREATE", &fixture.queue, "workers", "0", "MKSTREAM"]).await;
+    relay.break_connections();
+    add("new").await;
+    let new = next_in_spite_of_errors(&queue).await;
+
+    old.set_payload("the old job's progress");
+    // The first call finds that its connection is broken.
+    let _ = queue.renew(&old).await;
+    for result in [queue.renew(&old).await, queue.ack(&old).await] {
+        assert!(result.unwrap_err().is::<LeaseLost>());
+    }
+    queue.hand_back(&new).await.unwrap();
+    assert_eq!(next(&queue).await.payload(), "new");
 }

@@ -3,6 +3,9 @@
 #![cfg(unix)]
 
 mod deploys;
+mod nats;
 mod postgres;
+mod rabbitmq;
+mod redis;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,5 +1,6 @@
 //! Starts a broker in a temporary folder.
 
+mod clusters;
 mod postgres;
 
 use std::fs::File;
@@ -47,6 +48,8 @@ pub struct Server {
     pub port: u16,
     /// The port of Erlang's name server.
     names: u16,
+    /// The name of the Erlang node, if it shares that server with others.
+    node: Option<String>,
     processes: Vec<Child>,
     folder: TempDir,
 }
@@ -72,9 +75,10 @@ fn unprivileged(program: PathBuf, folder: &Path) -> Command {
     command
 }
 
-fn succeed(command: &mut Command) {
+fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{output:?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 pub fn free_port() -> u16 {
@@ -95,7 +99,26 @@ impl Server {
 
     /// A broker of the test's own. `options` are added to its command line, or to Erlang's.
     pub fn start(kind: Kind, options: &[&str]) -> Self {
-        let mut server = Self::new(kind);
+        Self::new(kind).launch(options)
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Signals the broker and what it has started.
+    pub fn signal_group(&self, signal: Signal) {
+        kill_process_group(Pid::from_child(self.processes.last().unwrap()), signal).unwrap();
+    }
+
+    /// Erlang would start one that outlives the broker.
+    fn run_name_server(&mut self) {
+        let port = self.names.to_string();
+        self.run(Command::new("epmd").args(["-address", "127.0.0.1", "-port", &port]));
+    }
+
+    fn launch(self, options: &[&str]) -> Self {
+        let (kind, mut server) = (self.kind, self);
         let (port, path) = (server.port.to_string(), server.folder.path().to_owned());
         let ready = match kind {
             Kind::Redis => {
@@ -111,9 +134,9 @@ impl Server {
                 "Server is ready"
             }
             Kind::RabbitMq => {
-                // Erlang would start a name server that outlives the broker, so we start our own.
-                let names = server.names.to_string();
-                server.run(Command::new("epmd").args(["-address", "127.0.0.1", "-port", &names]));
+                if server.node.is_none() {
+                    server.run_name_server();
+                }
                 std::fs::write(path.join("plugins"), "[].").unwrap();
                 let erlang = format!(
                     "{ERLANG} +sbwt none +sbwtdcpu none +sbwtdio none {}",
@@ -161,17 +184,24 @@ impl Server {
         pooler.when("process up")
     }
 
-    /// Runs `rabbitmqctl`.
-    pub fn control(&self, words: &[&str]) {
+    /// Runs `rabbitmqctl`, and returns what it printed.
+    pub fn control(&self, words: &[&str]) -> String {
         let port = free_port().to_string();
         let mut control = self.rabbitmq("rabbitmqctl");
         control.envs(["MIN", "MAX"].map(|end| (format!("RABBITMQ_CTL_DIST_PORT_{end}"), &port)));
-        succeed(control.env("RABBITMQ_CTL_ERL_ARGS", ERLANG).args(words));
+        succeed(control.env("RABBITMQ_CTL_ERL_ARGS", ERLANG).args(words))
     }
 
     fn new(kind: Kind) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { kind, port: free_port(), names: free_port(), processes: Vec::new(), folder }
+        Self {
+            kind,
+            port: free_port(),
+            names: free_port(),
+            node: None,
+            processes: Vec::new(),
+            folder,
+        }
     }
 
     /// Debian's programs on the path switch to another user, so these come from `RABBITMQ_BIN`.
@@ -179,7 +209,8 @@ impl Server {
         let folder = std::env::var_os("RABBITMQ_BIN").unwrap_or("/usr/lib/rabbitmq/bin".into());
         let mut command = Command::new(Path::new(&folder).join(program));
         command.env("HOME", self.folder.path()).env("ERL_EPMD_PORT", self.names.to_string());
-        command.env("ERL_EPMD_ADDRESS", "127.0.0.1").env("RABBITMQ_NODENAME", "test@localhost");
+        command.env("ERL_EPMD_ADDRESS", "127.0.0.1");
+        command.env("RABBITMQ_NODENAME", self.node.as_deref().unwrap_or("test@localhost"));
         command
     }
 
