@@ -83,8 +83,11 @@ async fn main() -> Result<Report, BoxError> {
             Queue::nats(async_nats::jetstream::new(client), settings).await?
         }
         Some("rabbitmq") => {
-            let connection = lapin::DefaultConnectionBuilder::new()?.with_uri_str(url);
-            Queue::rabbitmq(connection, settings).await?
+            let connection = move || {
+                let url = url.clone();
+                async { Ok(lapin::DefaultConnectionBuilder::new()?.with_uri_str(url)) }
+            };
+            Queue::rabbitmq_with(connection, settings).await?
         }
         Some("postgres") if setting::<u8>("SET_UP", "0")? == 1 => {
             let (client, connection) = tokio_postgres::connect(&url, NoTls).await?;

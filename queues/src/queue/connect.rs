@@ -113,6 +113,9 @@ impl Queue {
     /// Connects to a queue on RabbitMQ 3.10 or later, and declares the queues in which jobs wait
     /// to run again. It opens two connections of its own, so leave lapin's automatic recovery off.
     ///
+    /// Prefer [`rabbitmq_with`](Self::rabbitmq_with). This builder's heartbeats outlive the queue on
+    /// your runtime, where a stop waits for them as it does for any plain task.
+    ///
     /// # Errors
     ///
     /// If RabbitMQ cannot be reached or refuses the password, if the queue or the dead queue does
@@ -126,7 +129,8 @@ impl Queue {
     }
 
     /// Like [`rabbitmq`](Self::rabbitmq), but calls `connection` each time that it connects, so that
-    /// a password can rotate. The call has five seconds, and one that fails is made again.
+    /// a password can rotate. The call has five seconds, and one that fails is made again. It runs on
+    /// a thread of this crate's, and so do the tasks of a builder that is made in it.
     ///
     /// # Errors
     ///
@@ -139,7 +143,7 @@ impl Queue {
     where
         F: Future<Output = Result<lapin::DefaultConnectionBuilder, BoxError>> + Send + 'static,
     {
-        Self::rabbitmq_from(Supplier::new(connection), settings).await
+        Self::rabbitmq_from(crate::rabbitmq::runtime::apart(connection), settings).await
     }
 
     #[cfg(feature = "rabbitmq")]

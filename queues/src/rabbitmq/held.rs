@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex as SyncMutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use lapin::Consumer;
+use lapin::options::BasicConsumeOptions;
 use lapin::protocol::AMQPSoftError;
 use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep};
@@ -69,7 +70,7 @@ impl Locks {
         Ok(Place::Held(number))
     }
 
-    /// Low numbers are tried first, but not one by one, since the broker logs each refusal.
+    /// Low numbers are tried first, but not one by one, which would be slow among many workers.
     async fn find_free(&mut self, session: &Session) -> Result<u32, BoxError> {
         for tries in 0..TRIES {
             let number = fastrand::u32(..=tries * tries);
@@ -90,6 +91,10 @@ impl Locks {
         }
         let name = format!("{}.lock", Place::Held(number).name(&session.settings)?);
         let (name, none) = (ShortString::try_new(name)?, FieldTable::default);
+        // A refused declaration is an error in the logs, so that is left for a race.
+        if session.exists(&name).await? {
+            return Ok(false);
+        }
         if let Err(error) = declare_private(&session.connection, name.clone(), none()).await {
             return match answer(&error) {
                 // The second is the answer for a queue whose node is down.
@@ -97,7 +102,8 @@ impl Locks {
                 _ => Err(error.into()),
             };
         }
-        let consumer = session.channel.basic_consume(name, "".into(), Default::default(), none());
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let consumer = session.channel.basic_consume(name, "".into(), options, none());
         self.all.insert(number, consumer.await?);
         Ok(true)
     }

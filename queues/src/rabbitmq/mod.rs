@@ -8,6 +8,7 @@ mod keeper;
 mod message;
 mod pace;
 mod properties;
+pub(crate) mod runtime;
 mod session;
 mod setup;
 
@@ -48,6 +49,7 @@ impl RabbitMq {
         builder: Supplier<DefaultConnectionBuilder>,
         settings: Settings,
     ) -> Result<Self, BoxError> {
+        runtime::start_lapins_last_thread();
         let worker = Worker::new();
         let session = Session::open(&builder, &settings, &worker).await?;
         setup::check(&session.connection, &settings).await?;

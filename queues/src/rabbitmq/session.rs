@@ -215,6 +215,12 @@ impl Session {
         }
     }
 
+    /// Finds out by sending the queue an empty message, since any other way fails if it is missing.
+    pub(super) async fn exists(&self, queue: &ShortString) -> Result<bool, BoxError> {
+        let answer = self.publish(queue, BasicProperties::default(), b"").await?;
+        Ok(matches!(answer, Confirmation::Ack(None)))
+    }
+
     /// A returned message does not say which publish it answers, so a channel carries one at a time.
     async fn publish(
         &self,

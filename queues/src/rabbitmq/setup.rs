@@ -117,20 +117,22 @@ pub(super) async fn check_rights(
     connection: &Connection,
     settings: &Settings,
 ) -> Result<(), BoxError> {
-    check_right_to_copy(connection, settings).await?;
-    check_right_to_consume(connection, settings).await
-}
-
-/// A queue with a dead-letter exchange takes the rights to configure and read it, and to write to
-/// that exchange. A publish would show the last too, but has no answer under a memory alarm.
-async fn check_right_to_copy(connection: &Connection, settings: &Settings) -> Result<(), BoxError> {
     // No other name is longer.
     let name = format!("{}.tower-drain-v1.check.{:015x}", settings.queue, fastrand::u64(..) >> 4);
     let name = ShortString::try_new(name)?;
+    // A queue with a dead-letter exchange takes the rights to configure and read it, and to write to
+    // that exchange. A publish would show the last too, but has no answer under a memory alarm.
     let mut arguments = FieldTable::default();
     arguments.insert("x-dead-letter-exchange".into(), text(""));
     let channel = declare_private(connection, name.clone(), arguments).await?;
-    channel.queue_delete(name, Default::default()).await?;
+
+    // To undo a binding that does not exist takes the right to read its source. That shows the right
+    // to the queue of the same name without an error in anyone's log, but a refusal proves nothing.
+    let source = ShortString::try_new(&settings.queue)?;
+    if channel.queue_unbind(name.clone(), source, "".into(), FieldTable::default()).await.is_err() {
+        check_right_to_consume(connection, settings).await?;
+    }
+    connection.create_channel().await?.queue_delete(name, Default::default()).await?;
     Ok(())
 }
 

@@ -263,3 +263,22 @@ async fn a_queue_that_is_deleted_while_a_job_waits_in_it_makes_the_exit_unclean(
     worker.stops_with(1).await;
     assert!(worker.output().contains("while jobs waited in it"), "{}", worker.output());
 }
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn workers_log_no_error_and_leave_no_task_behind() {
+    let fixture = Fixture::new(Kind::RabbitMq).await;
+    fixture.push(jobs(2, 1, 5000)).await;
+    let mut workers = Vec::new();
+    // The jobs outlast their lease, so both workers look for a queue to hold them in.
+    for _ in 0..2 {
+        workers.push(WorkerProcess::start(&fixture, None, &[("CONCURRENCY", "1")]).await);
+        workers.last().unwrap().prints("start j", 1).await;
+    }
+    for worker in &mut workers {
+        worker.prints("end j", 1).await;
+        worker.stops_with(0).await;
+        let output = worker.output();
+        assert!(output.contains("stopped cleanly") && !output.contains("ERROR"), "{output}");
+    }
+}
