@@ -13,7 +13,9 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
+use tower_drain::server::App;
 use tower_drain::{Budget, Shutdown};
 
 use crate::script::{Script, TIMEOUT};
@@ -35,7 +37,12 @@ static TLS: LazyLock<(Arc<ServerConfig>, Arc<ClientConfig>)> = LazyLock::new(|| 
     (Arc::new(server.unwrap()), Arc::new(client))
 });
 
+/// It gets the same kind of app as the stock server, because some defaults follow that.
 pub async fn ours(script: &Script, app: Router) -> SocketAddr {
+    if script.is_grpc() { serve(script, Routes::from(app)).await } else { serve(script, app).await }
+}
+
+async fn serve(script: &Script, app: impl App) -> SocketAddr {
     let shutdown = Shutdown::new(Budget::new()).unwrap();
     let mut server =
         shutdown.serve("http", ANY_PORT, app).head_timeout(TIMEOUT).handshake_timeout(TIMEOUT);
