@@ -19,8 +19,14 @@ const PACE: Duration = Duration::from_millis(10);
 /// How long a URL has to go without getting much quicker. It also parts the ages of the two parked connections.
 const WARM_UP: Duration = Duration::from_millis(1250);
 
-/// A URL that has not answered for this long has a request in flight that will meet the signal.
+/// A quick URL is warm only after this many answers too, for which a busy machine gets this much more time.
+const WARM_ANSWERS: usize = 50;
+const LONGER_WARM_UP: Duration = Duration::from_secs(5);
+const QUICK: Duration = Duration::from_millis(100);
+
+/// The warm-up waits for no more answers from a URL that is this slow, or has been silent for this long.
 const SLOW: Duration = Duration::from_millis(500);
+const SILENT: Duration = Duration::from_secs(2);
 
 /// Each URL gets one more request this close to the end, since the latest is the likeliest to be lost.
 pub const LAST_CALL: Duration = Duration::from_millis(150);
@@ -67,7 +73,6 @@ pub struct Lane {
     /// These are not used again, and stay open as those at the bottom of a balancer's pool do.
     /// One is from the first answer and one from the end of the warm-up. The service has closed the others.
     parked: Vec<Kept>,
-    latency: Duration,
     quickest: Duration,
     last_answer: Instant,
     warm_at: Instant,
@@ -98,7 +103,6 @@ impl Lane {
             in_flight: JoinSet::new(),
             pool: Vec::new(),
             parked: connection.map(|connection| Kept { connection, since }).into_iter().collect(),
-            latency,
             quickest: latency,
             last_answer: since,
             warm_at: Instant::now() + WARM_UP,
@@ -124,14 +128,15 @@ impl Lane {
                 break;
             }
             // The service's own latency sets the pace, so a slow one is not swamped.
-            let gap = self.latency / self.concurrency;
+            let gap = self.quickest / self.concurrency;
             let is_due = self.unanswered() < self.concurrency as usize
                 && last.is_none_or(|last| now >= last + gap);
             if !left.is_zero() && (is_due || (left <= LAST_CALL && !has_sent_last)) {
                 self.send(is_pooled, orders.give_up.clone());
                 (last, is_pooled, has_sent_last) = (Some(now), !is_pooled, left <= LAST_CALL);
             }
-            if now >= self.warm_at && self.unanswered() > 0 && now >= self.last_answer + SLOW {
+            let is_slow = self.quickest >= SLOW || now >= self.last_answer + SILENT;
+            if is_slow && now >= self.warm_at && self.unanswered() > 0 {
                 self.end_warm_up(Stage::Flowing);
             }
             sleep(PACE).await;
@@ -168,7 +173,7 @@ impl Lane {
             Err(failure) => _ = self.end_warm_up(Stage::Failed(exchange.path(), failure.clone())),
         }
         if is_pooled {
-            let ends_warm_up = exchange.ended >= self.warm_at && self.end_warm_up(Stage::Flowing);
+            let ends_warm_up = self.is_warm(exchange.ended) && self.end_warm_up(Stage::Flowing);
             let place = if ends_warm_up { &mut self.parked } else { &mut self.pool };
             place.extend(connection.map(|connection| Kept { connection, since: exchange.ended }));
         }
@@ -176,12 +181,18 @@ impl Lane {
     }
 
     fn learn_latency(&mut self, exchange: &Exchange) {
-        (self.latency, self.last_answer) = (exchange.ended - exchange.began, exchange.ended);
+        let latency = exchange.ended - exchange.began;
+        self.last_answer = exchange.ended;
         // A cold service gets quicker, as it compiles its code and fills its caches.
-        if self.latency * 2 + PACE * 10 < self.quickest {
+        if latency * 2 + QUICK < self.quickest {
             self.warm_at = exchange.ended + WARM_UP;
         }
-        self.quickest = self.quickest.min(self.latency);
+        self.quickest = self.quickest.min(latency);
+    }
+
+    fn is_warm(&self, now: Instant) -> bool {
+        let needs_answers = self.quickest < QUICK && self.log.len() < WARM_ANSWERS;
+        now >= self.warm_at + if needs_answers { LONGER_WARM_UP } else { Duration::ZERO }
     }
 
     /// Returns whether the warm-up had lasted until now.

@@ -63,6 +63,16 @@ impl Verdict {
              Add a slower URL, or raise --lag",
             if record.stop().is_some() { "signal" } else { "start of the command" }
         );
+        // Each URL is due a request in the lag, so only a pause of this process leaves none.
+        let has_sent = record.log.exchanges.iter().any(|exchange| exchange.began > record.began);
+        ensure!(
+            has_sent
+                || options.lag.is_zero()
+                || !findings.is_empty()
+                || options.requests.is_empty(),
+            "the machine was too busy for any request to be sent within --lag, so this run proves \
+             nothing. Run it again, or raise --lag"
+        );
 
         let losses = losses.into_iter().map(|(exchange, failure)| Loss {
             seconds: record.seconds(exchange.ended),
@@ -156,11 +166,12 @@ mod tests {
     }
 
     #[test]
-    fn a_run_needs_a_request_that_spans_or_follows_the_signal() {
+    fn a_run_needs_a_request_within_the_lag() {
         let error = judge(&[(1000, 4000), (5000, 9999)], &[]).unwrap_err();
         assert!(error.to_string().contains("proves nothing"), "{error}");
-        assert!(judge(&[(0, 11_000)], &[]).is_err());
-        assert!(judge(&[(9000, 11_000)], &[]).unwrap().is_empty());
+        assert!(judge(&[(0, 11_000)], &[]).unwrap_err().to_string().contains("spanned"));
+        let error = judge(&[(9000, 11_000)], &[]).unwrap_err();
+        assert!(error.to_string().contains("too busy"), "{error}");
         assert!(judge(&[(11_000, 11_001)], &[]).unwrap().is_empty());
     }
 
@@ -175,7 +186,7 @@ mod tests {
             ("the same, checked each second", [(8700, 11_600), (9990, 12_000)], false),
             ("no connection is ever kept", [(8700, 8800), (10_100, 10_101)], false),
         ] {
-            assert_eq!(judge(&[(9000, 11_000)], &idle).unwrap() == ["closed"], is_found, "{why}");
+            assert_eq!(judge(&[(11_000, 11_001)], &idle).unwrap() == ["closed"], is_found, "{why}");
         }
     }
 }
