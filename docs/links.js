@@ -1,7 +1,7 @@
 // The pages link to each other as files. In rustdoc each is a module, and the other files are among
 // the package's source, which docs.rs shows.
 {
-  const pages = /^(?:docs\/)?(readme|adopting|stop|servers|services|stock|workers|platforms|one-host|testing|guarantees|performance)\.md$/i;
+  const pages = /^(?:docs\/)?(readme|adopting|stop|servers|services|stock|workers|platforms|one-host|testing|guarantees|alternatives|performance)\.md$/i;
   const folder = location.pathname.includes("/readme/") ? "" : "docs/";
   for (const image of document.querySelectorAll(".docblock img")) {
     const link = Object.assign(document.createElement("a"), { textContent: image.alt });

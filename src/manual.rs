@@ -37,5 +37,6 @@ pages! {
     one_host: "../docs/one-host.md",
     testing: "../docs/testing.md",
     guarantees: "../docs/guarantees.md",
+    alternatives: "../docs/alternatives.md",
     performance: "../docs/performance.md",
 }

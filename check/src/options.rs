@@ -64,7 +64,7 @@ pub struct Options {
     #[arg(long = "for", value_name = "TIME", value_parser = parse::duration, allow_hyphen_values = true)]
     pub run_for: Option<Duration>,
 
-    /// A command that must succeed at the end. ANSWERED is the run's number of good answers
+    /// A command that must succeed at the end. ANSWERED counts the good answers from all URLs
     #[arg(long, value_name = "SHELL", value_parser = parse::script)]
     pub then: Option<OsString>,
 

@@ -139,7 +139,7 @@ impl fmt::Debug for UncleanStop {
 
 impl Error for UncleanStop {}
 
-const NAMES_SHOWN: usize = 5;
+pub(crate) const NAMES_SHOWN: usize = 5;
 
 pub(crate) fn counted(count: usize, noun: impl fmt::Display) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

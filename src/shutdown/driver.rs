@@ -323,8 +323,8 @@ impl Driver<'_> {
         let share = time_until(self.verdict_due()).unwrap_or_default() / 2;
         if timeout(share, parts.ended(Role::Actor)).await.is_err() {
             for name in parts.abort(Role::Actor) {
-                let why =
-                    "it did not end; does main, a hook or an admin server still hold a sender?";
+                let why = "it did not end; does main, a hook or an admin server still hold a sender, \
+                           or is its backlog too long?";
                 self.inner.fail(&name, why);
             }
         }
@@ -455,7 +455,7 @@ impl Driver<'_> {
     async fn report_progress<T>(&self) -> T {
         loop {
             sleep(PROGRESS_PERIOD).await;
-            let snapshot = self.inner.snapshot();
+            let snapshot = format!("{}{}", self.inner.snapshot(), leftovers::describe(self.inner));
             self.inner.notify_systemd(&format!("STATUS=stopping: {snapshot}\n"));
             log!(info, child = self.inner.child_name(), "shutdown: waiting: {snapshot}");
         }

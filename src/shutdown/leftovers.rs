@@ -17,14 +17,14 @@ use super::parts::Role;
 use super::untracked::Untracked;
 use crate::budget::MIN_POLL;
 use crate::budget::timeline::Timeline;
-use crate::drain::Event;
-use crate::report::verdict::counted;
+use crate::drain::{Event, Phase};
+use crate::report::verdict::{NAMES_SHOWN, counted};
 
 /// A task that is dropped may have held a writer's last sender. The writer gets this long to flush.
 const LAST_FLUSH: Duration = Duration::from_secs(1);
 
 /// The setting that makes a stop quick again, and when it is safe.
-const SKIP_THE_WAIT: &str = "start work with drain.spawn and give writers to Shutdown::background; \
+const SKIP_THE_WAIT: &str = "start work with drain.spawn and give writers to Shutdown::actor; \
     if only idle pools, clients and loops remain, \
     `Shutdown::from_env_or(Budget::new().untracked(Duration::ZERO))` skips this wait";
 
@@ -186,4 +186,17 @@ impl<'a> Leftovers<'a> {
 pub(super) fn warn_of(tasks: usize) {
     let tasks = counted(tasks, "untracked task");
     crate::log::warn(&format!("shutdown: the hooks wait no longer for {tasks}; {SKIP_THE_WAIT}"));
+}
+
+/// The end of a progress line, once no work is left to name.
+pub(super) fn describe(inner: &Inner) -> String {
+    if !inner.stages.drains().all(|drain| drain.phase() == Phase::Drained) {
+        return String::new();
+    }
+    let named =
+        [Role::Actor, Role::Background].into_iter().flat_map(|role| inner.parts.names(role));
+    let plain = inner.untracked.get().map(Untracked::count).filter(|&count| count > 0);
+    let plain = plain.map(|count| counted(count, "untracked task"));
+    let left: Vec<String> = named.take(NAMES_SHOWN).chain(plain).collect();
+    if left.is_empty() { String::new() } else { format!("; still running: {}", left.join(", ")) }
 }

@@ -294,6 +294,10 @@ impl Registry {
         with_role(&self.entries.borrow(), role).map(|(&id, _)| id).collect()
     }
 
+    pub(crate) fn names(&self, role: Role) -> Vec<String> {
+        with_role(&self.entries.borrow(), role).map(|(_, entry)| entry.name.clone()).collect()
+    }
+
     /// Aborts the parts of this role that are still running, and returns their names.
     pub(crate) fn abort(&self, role: Role) -> Vec<String> {
         self.ids(role).into_iter().filter_map(|id| self.abort_one(id)).collect()

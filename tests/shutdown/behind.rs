@@ -299,6 +299,7 @@ fn an_undeclared_loop_is_named_and_the_writer_whose_sender_it_held_still_flushes
         });
         expect_untracked(&stop_after(&shutdown, &events, (), || ()).await, 1);
         assert_eq!(events.all().await, ["flushed at 17.5", "closed at 17.5"]);
+        assert!(!log.lines("still running: writer, ticker").is_empty());
         let [advice] = &log.lines("`-> !`")[..] else { panic!("{:?}", log.lines("")) };
         assert!(advice.contains("\"ticker\""), "{advice}");
     });
