@@ -57,6 +57,10 @@ async fn ship(job: Job<Message>, pool: Pool) -> Result<(), BoxError> {
 async fn main() -> Result<Report, BoxError> {
     tracing_subscriber::fmt().init();
     let shutdown = Shutdown::from_env()?;
+    Ok(shutdown.run_with(start(&shutdown)).await)
+}
+
+async fn start(shutdown: &Shutdown) -> Result<(), BoxError> {
     let setting = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
 
     let (config, tls) = tls::parse(&setting("DATABASE_URL", "host=127.0.0.1 user=postgres"))?;
@@ -74,5 +78,5 @@ async fn main() -> Result<Report, BoxError> {
     shutdown.worker("shipping", worker.concurrency(8));
     let address = format!("{}:{}", setting("HOST", "127.0.0.1"), setting("PORT", "8080"));
     shutdown.serve("api", address, app).await?;
-    Ok(shutdown.run().await)
+    Ok(())
 }

@@ -35,12 +35,15 @@ async fn count_down(mut job: Job<Message>) -> Result<Progress, BoxError> {
 async fn main() -> Result<Report, BoxError> {
     tracing_subscriber::fmt().init();
     let shutdown = Shutdown::from_env()?;
+    Ok(shutdown.run_with(start(&shutdown)).await)
+}
 
+async fn start(shutdown: &Shutdown) -> Result<(), BoxError> {
     let url = std::env::var("REDIS_URL").unwrap_or_else(|_| "redis://127.0.0.1".to_owned());
     let settings = Settings::new("jobs", "dead").trim_finished();
     let queue = Queue::redis(redis::Client::open(url)?, settings).await?;
 
     let worker = Worker::new(&shutdown.drain(), queue, service_fn(count_down));
     shutdown.worker("jobs", worker.concurrency(8));
-    Ok(shutdown.run().await)
+    Ok(())
 }

@@ -27,7 +27,7 @@
 //! # fn main() {}
 //! ```
 //!
-//! The repository's `docs/queues.md` has each broker's set-up and limits.
+//! The `manual` has each broker's set-up and limits.
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -58,13 +58,19 @@ pub use self::message::Message;
 pub use self::queue::{ConnectError, Queue};
 pub use self::settings::Settings;
 
-/// Runs the code in the manual as tests.
 #[cfg(all(
-    doctest,
+    any(doc, doctest),
     feature = "postgres",
     feature = "redis",
     feature = "nats",
     feature = "rabbitmq"
 ))]
 #[doc = include_str!("../README.md")]
-mod manual {}
+///
+/// <script>
+/// // The pages that this one links to are files of tower-drain, whose source docs.rs shows.
+/// for (const link of document.querySelectorAll(".docblock a:not([href^='#']):not([href*='://'])")) {
+///   link.href = `/crate/tower-drain/latest/source/docs/${link.getAttribute("href")}`;
+/// }
+/// </script>
+pub mod manual {}

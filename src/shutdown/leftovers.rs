@@ -10,7 +10,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
+use tokio::time::{Instant, sleep};
 
 use super::inner::Inner;
 use super::parts::Role;
@@ -23,6 +23,9 @@ use crate::report::verdict::{NAMES_SHOWN, counted};
 /// A task that is dropped may have held a writer's last sender. The writer gets this long to flush.
 const LAST_FLUSH: Duration = Duration::from_secs(1);
 
+/// A turn of the wait that took longer was time in which the process did not run, and proves nothing.
+const LONGEST_TURN: Duration = Duration::from_millis(100);
+
 /// The setting that makes a stop quick again, and when it is safe.
 const SKIP_THE_WAIT: &str = "start work with drain.spawn and give writers to Shutdown::actor; \
     if only idle pools, clients and loops remain, \
@@ -32,7 +35,6 @@ pub(super) struct Leftovers<'a> {
     inner: &'a Inner,
     timeline: &'a Timeline,
     untracked: Option<&'a Untracked>,
-    ticks: Interval,
     /// When the wait ends for newer tasks, and when for all that is left.
     newer_end: Instant,
     end: Instant,
@@ -56,15 +58,10 @@ impl<'a> Leftovers<'a> {
         // A parent's hooks come after its child's stop.
         let shares = inner.parent.is_some() || !inner.hooks.lock().list.is_empty();
         let end = timeline.tasks_end(now, inner.spare_time(), shares);
-        let mut ticks = interval(MIN_POLL);
-        // Time in which the process did not run proves nothing, so missed ticks are not made up.
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        ticks.reset();
         let mut leftovers = Self {
             inner,
             timeline,
             untracked: inner.untracked.get(),
-            ticks,
             newer_end: end.min(now + timeline.patience.long),
             end,
             reprieve: now,
@@ -116,9 +113,10 @@ impl<'a> Leftovers<'a> {
 
     async fn wait_while(&mut self, is_busy: fn(&Self) -> bool) {
         while is_busy(self) && !self.is_hurried() && Instant::now() < self.due() {
-            self.ticks.tick().await;
+            let before = Instant::now();
+            sleep(MIN_POLL).await;
             if !self.inner.parts.has(Role::Server) {
-                self.waited += MIN_POLL;
+                self.waited += before.elapsed().min(LONGEST_TURN);
             }
             if self.look() && self.is_renewable {
                 let renewed = Instant::now() + self.timeline.patience.short;

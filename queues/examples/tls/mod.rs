@@ -43,7 +43,10 @@ pub fn parse(url: &str) -> Result<(Config, MakeRustlsConnect), BoxError> {
     };
     let mut config: Config = rest.parse().map_err(|error| {
         let cause = std::error::Error::source(&error).map(ToString::to_string);
-        format!("cannot use the database's URL: {}", cause.unwrap_or_default())
+        // A URL with another scheme is taken for the name of one option, password and all.
+        let cause = cause.filter(|cause| !cause.contains(['@', '/']));
+        let cause = cause.as_deref().unwrap_or("it must start with postgres://");
+        format!("cannot use the database's URL: {cause}")
     })?;
 
     #[allow(deprecated, reason = "ring builds quickly; aws-lc-rs adds post-quantum key exchange")]

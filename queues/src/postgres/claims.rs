@@ -134,10 +134,15 @@ impl Claims {
             Err(error) => describe(&*error),
         };
         let attempts = job.record().attempts.saturating_add(1);
-        let record = Record { attempts, ..job.record() };
+        let error = format!("job {} may be too large to arrive in half a lease: {error}", job.id());
         // The payload is the one that `job` has, so none is stored.
-        job.release(Bytes::new(), record, settings.pause_after(attempts)).await?;
-        Err(format!("job {} may be too large to arrive in half a lease: {error}", job.id()).into())
+        if attempts >= settings.attempts {
+            job.bury(Bytes::new(), attempts, error.clone()).await?;
+        } else {
+            let record = Record { attempts, ..job.record() };
+            job.release(Bytes::new(), record, settings.pause_after(attempts)).await?;
+        }
+        Err(error.into())
     }
 }
 

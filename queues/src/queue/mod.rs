@@ -53,6 +53,9 @@ impl Queue {
     /// Workers may run meanwhile, and a job that they bury anew stays buried. It is safe to
     /// interrupt this and to call it again.
     ///
+    /// On Redis and RabbitMQ, versions before 0.3 did not note a buried job's queue, so this takes
+    /// all of theirs. Do not call it while a dead queue that several queues share has such jobs.
+    ///
     /// # Errors
     ///
     /// If the broker cannot be reached or refuses. The jobs that were not moved are still buried.

@@ -283,6 +283,7 @@ async fn the_example_takes_the_urls_of_hosted_databases_or_names_what_it_cannot(
     }
     for (url, cause) in [
         ("postgres://AT?sslmode=disable", "no encryption"),
+        ("postgresql+asyncpg://AT?sslmode=require", "must start with postgres://"),
         ("postgres://AT?sslmode=verify-full", "UnknownIssuer"),
         ("postgres://AT?sslrootcert=BUNDLE&sslcert=mine.pem", "sslcert"),
         ("postgres://AT?sslmode=verify-ca&sslrootcert=BUNDLE", "sslmode"),

@@ -211,4 +211,8 @@ async fn a_payload_that_cannot_arrive_in_time_holds_up_no_other_job() {
     assert_eq!(recovered(&queue, 2).await[0].payload(), "small");
     let waiting = "WHERE attempts = 1 AND strikes = 0 AND length(payload) > 9 AND claims % 2 = 1";
     assert_eq!(fixture.count(&format!("{} {waiting}", fixture.queue)).await, 1);
+
+    run(&fixture, "UPDATE JOBS SET attempts = 99, run_at = now() WHERE length(payload) > 9").await;
+    assert!(queue.fetch(1).await.is_err());
+    assert_eq!(fixture.count(&format!("{} WHERE length(payload) > 9", fixture.dead)).await, 1);
 }
