@@ -15,7 +15,7 @@ use lapin::message::Delivery;
 use lapin::options::BasicNackOptions;
 use lapin::protocol::AMQPSoftError;
 use lapin::types::FieldTable;
-use lapin::{BasicProperties, Channel};
+use lapin::{BasicProperties, Channel, Connection};
 use tokio::time::{Instant, sleep};
 use tower_drain::BoxError;
 
@@ -63,6 +63,9 @@ struct Keeper<'a> {
     /// The channel on which the tickets are held, unacknowledged.
     channel: Channel,
     tickets: HashMap<Key, Ticket>,
+    /// A read of a queue that has no leader, or is being deleted, closes its whole connection. That
+    /// must not be the one that holds the jobs.
+    reader: Option<Arc<Connection>>,
 }
 
 struct Ticket {
@@ -79,7 +82,7 @@ impl<'a> Keeper<'a> {
         let channel = connection.create_channel().await?;
         let (index, none) = (Place::Index.name(settings)?, FieldTable::default());
         let mut sent = channel.basic_consume(index, "".into(), Default::default(), none).await?;
-        let mut keeper = Self { session, channel, tickets: HashMap::new() };
+        let mut keeper = Self { session, channel, tickets: HashMap::new(), reader: None };
         let work = async {
             loop {
                 sleep(TICK).await;
@@ -119,7 +122,15 @@ impl<'a> Keeper<'a> {
                 let pause = Duration::from_millis(key);
                 ticket.read_at = now + (pause / READS_PER_WAIT).clamp(MOST_OFTEN, LEAST_OFTEN);
                 let place = if key == 0 { Place::Back } else { Place::Wait(pause) };
-                match session.errand(read(session.clone(), place)).await? {
+                let reader = match &self.reader {
+                    Some(reader) => reader.clone(),
+                    None => {
+                        let builder = session.builder.get().await?;
+                        let reader = within(REPLY_TIMEOUT, builder.connect()).await?;
+                        self.reader.insert(Arc::new(reader)).clone()
+                    }
+                };
+                match session.errand(read(session.clone(), reader, place)).await? {
                     Ok(has_jobs) => ticket.had_jobs = has_jobs,
                     Err(error) if answer(&*error) == Some(AMQPSoftError::NOTFOUND) => {
                         report_deletion(session, place, ticket.had_jobs)?;
@@ -142,9 +153,12 @@ impl<'a> Keeper<'a> {
 }
 
 /// Reads a queue's first job, and puts it back. Returns whether there was one.
-async fn read(session: Arc<Session>, place: Place) -> Result<bool, BoxError> {
-    // A missing queue closes the channel, which must not be the one that holds the jobs.
-    let channel = session.connection.create_channel().await?;
+async fn read(
+    session: Arc<Session>,
+    reader: Arc<Connection>,
+    place: Place,
+) -> Result<bool, BoxError> {
+    let channel = reader.create_channel().await?;
     let ready = Session::count(&channel, place.name(&session.settings)?).await?;
     if place != Place::Back {
         let name = place.name(&session.settings)?;

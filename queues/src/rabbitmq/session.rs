@@ -50,6 +50,7 @@ impl Worker {
 
 pub(super) struct Session {
     pub(super) worker: Arc<Worker>,
+    pub(super) builder: Supplier<DefaultConnectionBuilder>,
     pub(super) settings: Settings,
     pub(super) id: u64,
     pub(super) connection: Connection,
@@ -74,17 +75,18 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) async fn open(
-        builder: &Supplier<DefaultConnectionBuilder>,
+        supplier: &Supplier<DefaultConnectionBuilder>,
         settings: &Settings,
         worker: &Arc<Worker>,
     ) -> Result<Arc<Self>, BoxError> {
-        let builder = builder.get().await?;
+        let builder = supplier.get().await?;
         let connection = builder.connect().await?;
         let publisher = builder.connect().await?;
         let channel = connection.create_channel().await?;
         let for_acks = channel.clone();
         let session = Self {
             worker: worker.clone(),
+            builder: supplier.clone(),
             settings: settings.clone(),
             id: fastrand::u64(..),
             connection,
