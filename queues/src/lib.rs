@@ -38,6 +38,8 @@
     allow(dead_code)
 )]
 
+#[cfg(any(feature = "nats", feature = "rabbitmq"))]
+mod apart;
 mod batch;
 mod broker;
 #[cfg(feature = "nats")]

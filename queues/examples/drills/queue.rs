@@ -79,8 +79,11 @@ async fn main() -> Result<Report, BoxError> {
         }
         Some("redis") => Queue::redis(redis::Client::open(url)?, settings).await?,
         Some("nats") => {
-            let client = async_nats::connect(url.split(',').collect::<Vec<_>>()).await?;
-            Queue::nats(async_nats::jetstream::new(client), settings).await?
+            let jetstream = move || async move {
+                let client = async_nats::connect(url.split(',').collect::<Vec<_>>()).await?;
+                Ok(async_nats::jetstream::new(client))
+            };
+            Queue::nats_with(jetstream, settings).await?
         }
         Some("rabbitmq") => {
             let connection = move || {

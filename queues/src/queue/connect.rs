@@ -110,6 +110,28 @@ impl Queue {
         Self::connect("NATS", connect, settings).await
     }
 
+    /// Like [`nats`](Self::nats), but `jetstream` makes the client on a thread of this crate's, so
+    /// that no stop waits for its tasks. It is called once, since the client reconnects by itself.
+    ///
+    /// # Errors
+    ///
+    /// As for [`nats`](Self::nats), and if `jetstream` fails.
+    #[cfg(feature = "nats")]
+    pub async fn nats_with<F>(
+        jetstream: impl FnOnce() -> F + Send + 'static,
+        settings: Settings,
+    ) -> Result<Self, ConnectError>
+    where
+        F: Future<Output = Result<async_nats::jetstream::Context, BoxError>> + Send + 'static,
+    {
+        let own = settings.clone();
+        let connect = async {
+            let context = crate::apart::apart(async move { jetstream().await }).await?;
+            crate::jetstream::JetStream::connect(context, own).await
+        };
+        Self::connect("NATS", connect, settings).await
+    }
+
     /// Connects to a queue on RabbitMQ 3.10 or later, and declares the queues in which jobs wait
     /// to run again. It opens two connections of its own, so leave lapin's automatic recovery off.
     ///
@@ -143,7 +165,12 @@ impl Queue {
     where
         F: Future<Output = Result<lapin::DefaultConnectionBuilder, BoxError>> + Send + 'static,
     {
-        Self::rabbitmq_from(crate::rabbitmq::runtime::apart(connection), settings).await
+        let connection = std::sync::Arc::new(connection);
+        let supplier = Supplier::new(move || {
+            let connection = connection.clone();
+            crate::apart::apart(async move { connection().await })
+        });
+        Self::rabbitmq_from(supplier, settings).await
     }
 
     #[cfg(feature = "rabbitmq")]

@@ -8,7 +8,6 @@ mod keeper;
 mod message;
 mod pace;
 mod properties;
-pub(crate) mod runtime;
 mod session;
 mod setup;
 
@@ -49,7 +48,7 @@ impl RabbitMq {
         builder: Supplier<DefaultConnectionBuilder>,
         settings: Settings,
     ) -> Result<Self, BoxError> {
-        runtime::start_lapins_last_thread();
+        start_lapins_last_thread();
         let worker = Worker::new();
         let session = Session::open(&builder, &settings, &worker).await?;
         setup::check(&session.connection, &settings).await?;
@@ -145,4 +144,14 @@ async fn tend(intake: Arc<Mutex<Option<Intake>>>) {
             tracing::warn!(queue, error, "lost the consumer; it will be made again");
         }
     }
+}
+
+/// lapin drops its socket outside any runtime, for which a library of its own starts a thread that
+/// never ends. A stop would take that for new work, unless it has been there since start-up.
+fn start_lapins_last_thread() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let outside = std::thread::Builder::new().spawn(|| drop(async_compat::Compat::new(())));
+        drop(outside.map(std::thread::JoinHandle::join));
+    });
 }

@@ -11,7 +11,9 @@ use tower_drain_queues::Settings;
 
 use crate::outages::behind_relay;
 use crate::support::fixture::{Client, Fixture};
+use crate::support::relay::Relay;
 use crate::support::server::{Kind, Server};
+use crate::support::worker::WorkerProcess;
 use crate::support::worker::WorkerProcess;
 use crate::support::{soon, until};
 use crate::{next, refusal};
@@ -204,4 +206,16 @@ async fn the_notes_get_as_many_replicas_as_the_jobs() {
         let notes = nats.get_stream("jobs_tower-drain-v1").await.unwrap();
         assert_eq!(notes.cached_info().config.num_replicas, replicas);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_client_that_looks_for_its_server_is_no_task_of_the_users() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    let relay = Relay::to(fixture.server.port).await;
+    let mut worker = WorkerProcess::start(&fixture, Some(&relay), &[]).await;
+    drop(relay);
+    worker.prints("cannot fetch jobs", 1).await;
+    worker.stops_with(0).await;
+    assert!(worker.output().contains("stopped cleanly"), "{}", worker.output());
 }
