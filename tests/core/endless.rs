@@ -277,3 +277,16 @@ async fn behind_a_listener_streams_wait_until_the_server_is_told_unless_time_is_
         now(dismissed);
     }
 }
+
+#[test]
+fn with_no_runtime_or_no_timers_streams_leave_at_once() {
+    let drain = Drain::new();
+    let maintenance = drain.maintenance("compacting");
+    now(drain.dismissed());
+    drop(maintenance);
+
+    let streams: Vec<_> = (0..1000).map(|_| drain.dismissed()).collect();
+    drain.advance(Phase::Closing);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(async { streams.into_iter().for_each(now) });
+}

@@ -80,3 +80,11 @@ async fn a_server_that_stops_with_a_child_leaves_the_process_serving() {
     shutdown.stop("test");
     assert!(running.await.unwrap().is_clean());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_child_whose_own_drain_was_started_does_not_blame_its_parent() {
+    let parent = shutdown();
+    let child = child_of(&parent);
+    child.drain().start();
+    assert!(matches!(crate::support::finish(&child).await.cause(), Cause::Requested(_)));
+}

@@ -246,3 +246,33 @@ fn no_delay_is_advised_on_a_host_that_shows_no_sign_of_a_balancer() {
 fn a_platform_that_has_a_balancer_is_never_advised_to_drop_the_delay() {
     expect_advice(("RENDER", "true"), false, "maxShutdownDelaySeconds", "DRAIN_DELAY=0");
 }
+
+/// Gives `drain` a port until it closes.
+async fn listen(drain: &Drain) {
+    let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let listener = tower_drain::net::Listener::new(drain, socket);
+    let closing = drain.reached(Phase::Closing);
+    tokio::spawn(async move {
+        closing.await;
+        drop(listener);
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_later_stages_port_has_a_delay_and_spoils_the_exit_only_if_it_is_the_first_port() {
+    for (has_earlier_port, exit_code) in [(false, 1), (true, 0)] {
+        let (log, shutdown) = (Log::capture(), Shutdown::new(Budget::new()).unwrap());
+        let later = shutdown.stage("later");
+        listen(&later).await;
+        if has_earlier_port {
+            listen(&shutdown.drain()).await;
+        }
+        send_for(later, 99.0);
+        let report = stop(&shutdown).await;
+        assert_eq!(
+            (report.time_in(Phase::LameDuck), report.exit_code()),
+            (seconds(15.0), exit_code)
+        );
+        assert_eq!(log.lines("readiness fails").len(), 1);
+    }
+}

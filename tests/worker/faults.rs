@@ -168,3 +168,13 @@ async fn a_stopped_worker_gives_back_the_capacity_that_it_had_reserved() {
     shutdown.worker("jobs", Worker::new(&shutdown.drain(), queue.clone(), handler).concurrency(2));
     assert!(stop_after(&shutdown, 1.0).await.is_clean());
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_failed_try_to_settle_is_logged_under_a_name_of_bounded_length() {
+    let (log, queue) = (crate::common::Log::capture(), Queue::of([0]));
+    queue.state().failing_settles = 2;
+    queue.state().name_ending = "x".repeat(9999);
+    assert!(run(&queue, 1, true, 10.0).await.is_clean());
+    let lines = log.lines("cannot settle a job; trying again");
+    assert!(lines.len() == 2 && lines[0].len() < 400, "{lines:?}");
+}

@@ -1,7 +1,7 @@
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::mpsc;
-use tower::service_fn;
+use tower::{ServiceBuilder, service_fn};
 use tower_drain::worker::{Job, Worker};
 use tower_drain::{BoxError, Drain};
 
@@ -121,4 +121,25 @@ async fn renewals_go_on_while_a_handler_blocks_its_thread() {
     for _ in 0..5 {
         assert_eq!(reports.recv().await, Some(true));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewal_that_hangs_is_given_up_in_time_for_another() {
+    let source = LeasedQueue { renew: Answer::Silence, ..LeasedQueue::of([400]) };
+    assert!(source.run(1, true, 10.0).await.is_clean());
+    assert_eq!(source.queue.calls("renew"), ["renew 0 at 1", "renew 0 at 2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_whose_lease_is_lost_while_it_waits_never_reaches_the_handler() {
+    let source = LeasedQueue { renew: Answer::Lost, ..LeasedQueue::of([0, 0]) };
+    let log = source.queue.clone();
+    let handler =
+        ServiceBuilder::new().rate_limit(1, SECOND * 5).service_fn(move |job: Job<Task>| {
+            log.note(&format!("called {}", job.0));
+            std::future::ready(Ok::<_, BoxError>(()))
+        });
+    tokio::spawn(Worker::new(&Drain::new(), source.clone(), handler).concurrency(2).into_future());
+    tokio::time::sleep(SECOND * 10).await;
+    assert_eq!(source.queue.calls("called"), ["called 0 at 0"]);
 }

@@ -25,6 +25,7 @@ pub struct State {
     /// How many more jobs than there is room for a fetch returns.
     pub surplus: usize,
     pub cancel_safe: bool,
+    pub name_ending: String,
     /// The lease is a hundred times this, so that only the renewals show.
     pub renew_every: Option<Duration>,
 }
@@ -98,7 +99,7 @@ impl Source for Queue {
     }
 
     fn name(&self, job: &Task) -> String {
-        format!("number {}", job.0)
+        format!("number {}{}", job.0, self.state().name_ending)
     }
 
     fn lease(&self) -> Option<Duration> {

@@ -121,3 +121,22 @@ async fn a_worker_needs_no_shutdown() {
     drain.drained().await;
     assert_eq!(settled(&queue), ["ack 0 at 3"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_job_knows_the_time_to_the_cut_once_there_is_one() {
+    let (shutdown, queue) = (shutdown(), Queue::of([0]));
+    let log = queue.clone();
+    let handler = service_fn(move |job: Job<Task>| {
+        let log = log.clone();
+        async move {
+            let before = job.time_left();
+            tokio::time::sleep(SECOND * 3).await;
+            log.note(&format!("left: {before:?}, then {:?}", job.time_left()));
+            Ok::<_, BoxError>(())
+        }
+    });
+    shutdown.worker("jobs", Worker::new(&shutdown.drain(), queue.clone(), handler));
+    shutdown.close("pool", async {});
+    assert!(stop_after(&shutdown, 1.0).await.is_clean());
+    assert_eq!(queue.calls("left"), ["left: None, then Some(23s) at 3"]);
+}
