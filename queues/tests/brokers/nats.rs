@@ -14,7 +14,6 @@ use crate::support::fixture::{Client, Fixture};
 use crate::support::relay::Relay;
 use crate::support::server::{Kind, Server};
 use crate::support::worker::WorkerProcess;
-use crate::support::worker::WorkerProcess;
 use crate::support::{soon, until};
 use crate::{next, refusal};
 
