@@ -243,3 +243,15 @@ impl Schedule {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_stop_or_a_call_for_a_sample_takes_requests_off_the_fast_path() {
+        let follows = |step| Status::after(step).follows_traffic();
+        assert!([Move::Stop, Move::Cut, Move::Sample].into_iter().all(follows));
+        assert!(![Move::Supervise, Move::Gate, Move::Probe, Move::Pause].into_iter().any(follows));
+    }
+}

@@ -163,3 +163,24 @@ pub(super) mod handshakes {
         None
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use socket2::SockFilter;
+
+    use super::*;
+
+    #[test]
+    fn an_unfinished_handshake_is_counted() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        // It loads TCP's flags and passes only a SYN, so the handshake's last packet is lost.
+        let only_syn = [(0x30, 0, 0, 13), (0x15, 0, 1, 2), (0x06, 0, 0, u32::MAX), (0x06, 0, 0, 0)];
+        let only_syn = only_syn.map(|(code, yes, no, value)| SockFilter::new(code, yes, no, value));
+        SockRef::from(&listener).attach_filter(&only_syn).unwrap();
+        assert_eq!(handshakes::count(address), Some(0));
+        let _client = std::net::TcpStream::connect(address).unwrap();
+        // The table is read in parts, so a row can be missed while other sockets come and go.
+        assert!((0..10).any(|_| handshakes::count(address) == Some(1)));
+    }
+}

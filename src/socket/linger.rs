@@ -199,3 +199,51 @@ impl Input {
         (self.has_ended, self.is_request) = (true, None);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Drain, Phase};
+
+    fn owing(owed: u64, after: After) -> Linger {
+        Linger { written: owed, owed, after, expects_input: false, is_broken: false }
+    }
+
+    #[test]
+    fn any_one_reason_makes_a_connection_linger() {
+        let (drain, small) = (Drain::new(), || owing(INITIAL_WINDOW, After::Response));
+        let is_needed = |linger: Linger| linger.is_needed(drain.state().status());
+        assert!(!is_needed(small()));
+        assert!(is_needed(Linger { is_broken: true, ..small() }));
+        assert!(is_needed(Linger { expects_input: true, ..small() }));
+        assert!(is_needed(owing(INITIAL_WINDOW + 1, After::Response)));
+        drain.advance(Phase::LameDuck);
+        assert!(is_needed(small()));
+    }
+
+    #[test]
+    fn a_kernel_that_cannot_say_is_taken_to_have_sent_the_first_window() {
+        let is_owing = |owed| owing(owed, After::Response).is_owing(None, &Input::new(None));
+        assert_eq!([INITIAL_WINDOW, INITIAL_WINDOW + 1].map(is_owing), [false, true]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_kernel_is_not_asked_without_a_pause() {
+        assert_eq!(Output::new().next_look(), Instant::now() + KERNEL_CHECK);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_client_gets_a_fin_and_more_time_after_a_bulk_of_frames() {
+        for (owed, seconds) in [(BULK - 1, 1), (BULK, 2)] {
+            let (drain, start) = (Drain::new(), Instant::now());
+            let (mut server, mut client) = tokio::io::duplex(64);
+            let linger = Linger { expects_input: true, ..owing(owed, After::Frames) };
+            linger.run(&mut server, drain.state()).await;
+            assert_eq!(start.elapsed(), Duration::from_secs(seconds));
+            let end = tokio::time::timeout(Duration::ZERO, client.read(&mut [0])).await;
+            assert!(matches!(end, Ok(Ok(0))), "there was no FIN");
+        }
+    }
+}

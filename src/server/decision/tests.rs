@@ -329,3 +329,10 @@ fn nor_is_one_whatever_its_course() {
         }
     }
 }
+
+#[test]
+fn refusals_do_not_keep_an_http2_connection_busy_once_the_work_has_ended() {
+    let activity = |phase| idle(at(phase)).over(Protocol::Http2).owing(Debt::Exempt).activity();
+    assert!(activity(Phase::Draining) == Activity::Exempt);
+    assert!(activity(Phase::Drained) == Activity::Idle);
+}
