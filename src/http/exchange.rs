@@ -291,8 +291,7 @@ impl Exchange {
     }
 
     pub(super) fn cut_body(&mut self) -> Polled {
-        self.extras.source = Source::Cut;
-        self.extras.ending = None;
+        (self.extras.source, self.extras.ending) = (Source::Cut, None);
         match &mut self.carrier {
             Some(Carrier::Served(served)) if self.info.is_http1 => served.break_connection(),
             Some(Carrier::Stock(stock)) => stock.tell_later(Notice::Cut),

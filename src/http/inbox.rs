@@ -7,8 +7,7 @@
 //! The look-up checks it, and fails unless the task reads exactly one connection. One that hears
 //! nothing takes its request to be running and owed. So the stop gets slower, and loses nothing.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 #[cfg(feature = "net")]
 use std::{collections::HashMap, sync::LazyLock};
 

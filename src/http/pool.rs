@@ -1,5 +1,3 @@
-//! Where exchanges are kept.
-
 use std::cell::RefCell;
 
 use super::debts::Owed;
