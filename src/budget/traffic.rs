@@ -48,13 +48,14 @@ impl Samples {
         self.0.push_front(at);
     }
 
-    /// The mean wait for a request, once one was asked for. It is zero if there is no telling.
+    /// The usual wait for a request, once one was asked for. It is zero if there is no telling.
+    /// It is the median, so that one pause in dense traffic does not count.
     fn gap(&self) -> Duration {
-        let (Some(&last), Some(&first)) = (self.0.front(), self.0.back()) else {
-            return Duration::ZERO;
-        };
-        let apart = (last - first).checked_div(self.0.len() as u32 - 1).unwrap_or_default();
-        apart.saturating_sub(SAMPLE_PERIOD)
+        let pairs = self.0.iter().zip(self.0.iter().skip(1));
+        let mut gaps: Vec<Duration> = pairs.map(|(&later, &earlier)| later - earlier).collect();
+        gaps.sort_unstable();
+        let median = gaps.get(gaps.len().saturating_sub(1) / 2).copied().unwrap_or_default();
+        median.saturating_sub(SAMPLE_PERIOD)
     }
 
     fn silence(&self, now: Instant) -> Duration {

@@ -186,6 +186,7 @@ async fn earlier_traffic_costs_no_time_if_it_was_dense_or_has_ended_or_no_delay_
     for (budget, gaps, delay) in [
         ("", &[0.1; 99][..], 5.0),
         ("", &[0.1], 5.0),
+        ("", &[6.0, 0.6, 0.45, 0.1], 5.0),
         ("", &[3.0, 3.0, 60.0], 5.0),
         ("delay=0..15", &[7.0, 7.0, 0.1], 0.5),
         ("delay=1..15", &[7.0, 7.0, 0.1], 3.0),
