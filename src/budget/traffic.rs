@@ -21,9 +21,11 @@ const TICK: Duration = Duration::from_millis(100);
 /// This many requests in the last `QUIET` of a delay are more than a poller sends.
 const LATE_REQUESTS: usize = 3;
 
-/// After a sample, requests go unseen for this long.
-pub(crate) const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+/// Samples are at least this far apart.
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const SAMPLES: usize = 8;
+/// After this many requests in one period, the rest of them go unseen.
+const DENSE: usize = 3;
 /// The shortest delay is what a balancer is expected to take. Earlier traffic alone can stretch it
 /// by this factor, so it costs nothing where traffic stops before the signal.
 const MAX_STRETCH: u32 = 3;
@@ -40,18 +42,29 @@ pub(crate) enum Traffic {
 
 /// When some of the last requests before the signal came.
 #[derive(Clone, Default)]
-pub(crate) struct Samples(VecDeque<Instant>);
+pub(crate) struct Samples {
+    times: VecDeque<Instant>,
+    /// The requests since the last sample.
+    passed_over: usize,
+}
 
 impl Samples {
-    pub(crate) fn add(&mut self, at: Instant) {
-        self.0.truncate(SAMPLES - 1);
-        self.0.push_front(at);
+    /// Returns whether traffic is so dense that the sampler should [`rest`].
+    pub(crate) fn add(&mut self, at: Instant) -> bool {
+        if self.times.front().is_some_and(|&last| at - last < SAMPLE_PERIOD) {
+            self.passed_over += 1;
+        } else {
+            self.times.truncate(SAMPLES - 1);
+            self.times.push_front(at);
+            self.passed_over = 0;
+        }
+        self.passed_over >= DENSE
     }
 
     /// The usual wait for a request, once one was asked for. It is zero if there is no telling.
     /// It is the median, so that one pause in dense traffic does not count.
     fn gap(&self) -> Duration {
-        let pairs = self.0.iter().zip(self.0.iter().skip(1));
+        let pairs = self.times.iter().zip(self.times.iter().skip(1));
         let mut gaps: Vec<Duration> = pairs.map(|(&later, &earlier)| later - earlier).collect();
         gaps.sort_unstable();
         let median = gaps.get(gaps.len().saturating_sub(1) / 2).copied().unwrap_or_default();
@@ -59,8 +72,19 @@ impl Samples {
     }
 
     fn silence(&self, now: Instant) -> Duration {
-        self.0.front().map_or(Duration::ZERO, |&last| now.saturating_duration_since(last))
+        self.times.front().map_or(Duration::ZERO, |&last| now.saturating_duration_since(last))
     }
+}
+
+/// Waits for one period. It uses a thread, because a pending timer has tokio read the clock at each
+/// turn of its loop, which costs a small request 2%.
+pub(crate) async fn rest() {
+    let (rested, resting) = tokio::sync::oneshot::channel::<()>();
+    let _ = std::thread::Builder::new().name("drain-sampler".to_owned()).spawn(move || {
+        std::thread::sleep(SAMPLE_PERIOD);
+        drop(rested);
+    });
+    let _ = resting.await;
 }
 
 /// The requests since the signal.

@@ -173,7 +173,7 @@ impl Status {
 }
 
 /// Every request reads this, so it has cache lines of its own. While serving, only the sample of
-/// the traffic writes to it, twice a second at most.
+/// the traffic writes to it, a few times a second.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct AtomicStatus(AtomicU32);

@@ -2,12 +2,12 @@
 
 use std::future::pending;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::inner::{Inner, Startup, Step};
 use super::parts::{Outcome, catch_outcome};
 use super::untracked::Untracked;
-use crate::budget::traffic::SAMPLE_PERIOD;
+use crate::budget::traffic;
 use crate::drain::{Phase, Unready, Until};
 use crate::report::{Cause, verdict};
 
@@ -99,8 +99,10 @@ fn count_residents(inner: &Inner) {
 async fn sample_traffic<T>(inner: &Inner) -> T {
     loop {
         inner.drain.next_arrival().await;
-        inner.traffic.lock().add(Instant::now());
-        sleep(SAMPLE_PERIOD).await;
+        let is_dense = inner.traffic.lock().add(Instant::now());
+        if is_dense {
+            traffic::rest().await;
+        }
     }
 }
 

@@ -23,6 +23,9 @@ const BASELINE_PERIOD: Duration = Duration::from_secs(1);
 /// A stop looks for newer tasks this often while work runs.
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
 
+/// tokio counts a task of ours for an instant after it has ended, and it looks newer for so long.
+const TASK_RELEASE: Duration = Duration::from_micros(500);
+
 pub(super) struct Untracked {
     runtime: Handle,
     stages: Stages,
@@ -64,7 +67,11 @@ impl Untracked {
     }
 
     pub(super) fn look(&self) {
-        self.has_seen_newer.fetch_or(self.newer() > 0, Relaxed);
+        if !self.has_seen_newer() && self.newer() > 0 {
+            // Awaiting would let an older task end and hide this one. It is seen only once in a stop.
+            std::thread::sleep(TASK_RELEASE);
+            self.has_seen_newer.fetch_or(self.newer() > 0, Relaxed);
+        }
     }
 
     pub(super) async fn keep_looking<T>(&self) -> T {

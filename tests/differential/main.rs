@@ -44,7 +44,10 @@ async fn whatever_a_stock_server_answers_whole_is_answered_alike() {
     let (first, seeds) = (setting("DIFFERENTIAL_SEED", 0), setting("DIFFERENTIAL_SEEDS", 200));
     let tries =
         stream::iter(first..first + seeds).map(|seed| spawn_blocking(move || try_seed(seed)));
-    let mut tries = tries.buffer_unordered(setting("DIFFERENTIAL_AT_ONCE", 32) as usize);
+    // Each seed has a runtime, two servers and their connections.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let at_once = (limit.unwrap_or(u64::MAX) / 32).clamp(1, 32);
+    let mut tries = tries.buffer_unordered(setting("DIFFERENTIAL_AT_ONCE", at_once) as usize);
     let (mut asked, mut alike, mut races, mut failed) = (0, 0, 0, Vec::new());
     while let Some(tried) = tries.next().await {
         let (script, verdict) = tried.unwrap();

@@ -72,10 +72,14 @@ async fn by_default_the_limit_is_a_little_under_that_on_descriptors() {
     for _ in 0..90 {
         clients.push(open(address, "/").await);
     }
-    for client in &mut clients[..70] {
+    // The last is served only once the server has closed others to make room.
+    assert_eq!(read_response(&mut clients[89]).await.unwrap().0, 200);
+    let mut closed = 0;
+    for client in &mut clients[..89] {
         assert_eq!(read_response(client).await.unwrap().0, 200);
+        closed += usize::from(matches!(client.try_read(&mut [0]), Ok(0)));
     }
-    assert_waits(&clients.pop().unwrap(), &mut clients[0]).await;
+    assert!((1..45).contains(&closed), "{closed} were closed");
 }
 
 /// The app's own files and pools can take more than the limit leaves them.

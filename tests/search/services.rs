@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::common::client;
 use crate::common::process::{Process, command, example};
-use crate::{STAGGER, setting};
+use crate::{STAGGER, has_few_descriptors, setting};
 
 /// A variable that gives a platform's times, its grace and its shortest delay. Docker and systemd
 /// are known by more than a variable, so the last two stand for them.
@@ -207,7 +207,8 @@ async fn what_an_ordinary_service_acknowledged_is_done_or_the_verdict_is_not_cle
         (seed, is_doubtful, if is_doubtful { run(seed, upstream).await } else { stop })
     };
     let tries = seeds.map(|seed| tokio::spawn(try_seed(seed)));
-    let mut stops = pin!(tries.buffer_unordered(setting("SEARCH_AT_ONCE", 12) as usize));
+    let at_once = if has_few_descriptors() { 4 } else { 12 };
+    let mut stops = pin!(tries.buffer_unordered(setting("SEARCH_AT_ONCE", at_once) as usize));
     let (mut accepted, mut lost, mut clean) = (0, 0, 0);
     let (mut failed, mut replayed) = (Vec::new(), Vec::new());
     while let Some(stop) = stops.next().await {
