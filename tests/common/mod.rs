@@ -22,6 +22,27 @@ pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
     tokio::time::timeout(Duration::from_secs(60), future).await.expect("waited in vain")
 }
 
+/// Raises the limit on descriptors, which is 256 on macOS, and returns whether it is still low.
+pub fn has_few_descriptors() -> bool {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let limit = getrlimit(Resource::Nofile);
+        let wanted = limit.maximum.unwrap_or(u64::MAX).min(4096);
+        if limit.current.is_some_and(|current| current < wanted) {
+            setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit }).unwrap();
+        }
+        wanted < 1024
+    }
+    #[cfg(not(unix))]
+    false
+}
+
+/// So many clients, or a quarter of that if there are few descriptors.
+pub fn crowd(size: usize) -> std::ops::Range<usize> {
+    0..if has_few_descriptors() { size / 4 } else { size }
+}
+
 /// Waits for a condition that has no event of its own.
 pub async fn until(mut holds: impl AsyncFnMut() -> bool) {
     soon(async {

@@ -136,6 +136,8 @@ pub fn on_both_runtimes(test: impl AsyncFn(Setup) + Sync) {
 }
 
 fn run(tls: &[bool], test: impl AsyncFn(Setup) + Sync) {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = crate::common::has_few_descriptors().then(|| TURN.lock());
     let test = &test;
     std::thread::scope(|scope| {
         for (&is_tls, is_threaded) in tls.iter().flat_map(|tls| [(tls, false), (tls, true)]) {

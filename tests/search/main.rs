@@ -30,12 +30,6 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
-/// One stop can have a hundred clients, so a low limit on descriptors allows only a small search.
-fn has_few_descriptors() -> bool {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    limit.is_some_and(|limit| limit < 1024)
-}
-
 /// A doubtful stop is played once more.
 async fn try_seed(seed: u64) -> stop::Stop {
     let stop = stop::run(plan::Plan::new(seed)).await;
@@ -45,7 +39,8 @@ async fn try_seed(seed: u64) -> stop::Stop {
 #[tokio::test(flavor = "multi_thread")]
 async fn every_request_that_reached_the_server_is_answered_or_reported() {
     common::process::example("drill_server");
-    let (count, at_once) = if has_few_descriptors() { (6, 1) } else { (24, 24) };
+    // One stop can have a hundred clients.
+    let (count, at_once) = if common::has_few_descriptors() { (6, 1) } else { (24, 24) };
     let (first, count) = (setting("SEARCH_SEED", 0), setting("SEARCH_STOPS", count));
     let seeds = stream::iter(first..first + count).then(|seed| sleep(STAGGER).map(move |()| seed));
     let tries = seeds.map(|seed| tokio::spawn(try_seed(seed)));

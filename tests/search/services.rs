@@ -11,9 +11,9 @@ use rustix::process::Signal;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
-use crate::common::client;
 use crate::common::process::{Process, command, example};
-use crate::{STAGGER, has_few_descriptors, setting};
+use crate::common::{client, has_few_descriptors};
+use crate::{STAGGER, setting};
 
 /// A variable that gives a platform's times, its grace and its shortest delay. Docker and systemd
 /// are known by more than a variable, so the last two stand for them.

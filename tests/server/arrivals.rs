@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use tower_drain::{BoxError, Phase, Server};
 
 use crate::common::client::{PREFACE, frames, read_head, read_response, read_rest, send};
+use crate::common::crowd;
 use crate::common::until;
 use crate::rig::{Rig, Setup, WORKERS, brisk, everywhere, ms, on_both_runtimes, patient};
 
@@ -38,7 +39,7 @@ fn a_blocked_runtime_answers_what_is_in_its_accept_queue() {
                 stream.set_nonblocking(true).unwrap();
                 TcpStream::from_std(stream).unwrap()
             };
-            let queued: Vec<_> = (0..100).map(connect).collect();
+            let queued: Vec<_> = crowd(100).map(connect).collect();
             rig.shutdown.stop("test");
             rig.drain.advance(Phase::Closing);
             std::thread::sleep(ms(400));
@@ -55,7 +56,7 @@ fn a_blocked_runtime_answers_what_is_in_its_accept_queue() {
 fn a_runtime_that_is_blocked_past_its_deadlines_answers_what_is_in_its_sockets() {
     everywhere(async |setup| {
         let rig = Rig::start(setup, brisk().closing(ms(2000))).await;
-        let mut clients = futures_util::future::join_all((0..20).map(|_| rig.kept_alive())).await;
+        let mut clients = futures_util::future::join_all(crowd(20).map(|_| rig.kept_alive())).await;
         rig.stop_until(Phase::Closing).await;
         // The connections get to start their timers.
         sleep(ms(20)).await;
