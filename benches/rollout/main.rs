@@ -72,7 +72,8 @@ fn checks() {
                 // The signal falls anywhere between two checks.
                 sleep(Duration::from_millis(fastrand::u64(..2000)));
                 instances[index].terminate();
-                assert!(instances[index].0.wait().unwrap().success());
+                // A fixed delay can end under traffic, and the exit then says so.
+                assert!(matches!(instances[index].0.wait().unwrap().code(), Some(0 | 1)));
                 instances[index] = way.start(ports[index]);
                 proxy.await_passing_check(index);
             }
@@ -94,7 +95,7 @@ fn pools() {
                     (std::mem::replace(&mut instance, way.start(port)), std::time::Instant::now());
                 current.store(port, Relaxed);
                 old.terminate();
-                assert!(old.0.wait().unwrap().success());
+                assert!(matches!(old.0.wait().unwrap().code(), Some(0 | 1)));
                 // A client that was told to close connects again with its next request.
                 sleep((2 * clients::LONGEST_PAUSE).saturating_sub(began.elapsed()));
             }

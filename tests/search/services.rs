@@ -150,6 +150,10 @@ async fn run(seed: u64, upstream: SocketAddr) -> Stop {
         // A row may lie in a batch until the last one is written.
         work.due = if work.how == "row" { backlog_ends } else { work.due } - signalled_at;
     }
+    // The longest grace is longer than the wait for an exit.
+    while !service.output().contains("stopped ") && start.elapsed().as_secs_f64() < plan.grace {
+        sleep(Duration::from_millis(200)).await;
+    }
     let exit = service.exit().await;
     Stop { accepted, log: service.output(), exit, plan }
 }
