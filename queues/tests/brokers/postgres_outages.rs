@@ -213,6 +213,7 @@ async fn a_payload_that_cannot_arrive_in_time_holds_up_no_other_job() {
     assert_eq!(fixture.count(&format!("{} {waiting}", fixture.queue)).await, 1);
 
     run(&fixture, "UPDATE JOBS SET attempts = 99, run_at = now() WHERE length(payload) > 9").await;
-    assert!(queue.fetch(1).await.is_err());
+    // The small job may come again first.
+    soon(async { while queue.fetch(2).await.is_ok() {} }).await;
     assert_eq!(fixture.count(&format!("{} WHERE length(payload) > 9", fixture.dead)).await, 1);
 }
