@@ -12,11 +12,14 @@ use hyper::header::{CONNECTION, HOST, HeaderMap, USER_AGENT};
 use hyper::{Response, Uri, Version};
 
 use crate::answer::{Failure, Outcome, SlowReader, check_head, read_to_end};
-use crate::dial::{Connection, Dialer, Sender};
+use crate::dial::{Connection, Dialer, End, Sender};
 use crate::request::Request;
 use crate::text::cause;
 
 const NAME: &str = concat!("drain-check/", env!("CARGO_PKG_VERSION"));
+
+/// How many new connections may each send one request away.
+const NEW_CONNECTIONS: usize = 3;
 
 type Message = hyper::Request<Full<Bytes>>;
 
@@ -62,14 +65,20 @@ impl Client {
             response.and_then(|response| check_head(&self.request, &response).map(|()| response))
         };
         if let Some(mut connection) = kept
-            && let Some(response) = send_on(&mut connection, message.clone()).await
+            && let Ok(response) = send_on(&mut connection, message.clone()).await
         {
             return Ok((checked(response)?, connection));
         }
-        let mut connection = self.dialer.connect(&self.request.target).await?;
-        let closed = || Failure::NoAnswer("the new connection was closed at once".to_owned());
-        let response = send_on(&mut connection, message).await.ok_or_else(closed)?;
-        Ok((checked(response)?, connection))
+        // A GOAWAY can meet a connection at any age, and asks for the request to go to another.
+        for _ in 0..NEW_CONNECTIONS {
+            let mut connection = self.dialer.connect(&self.request.target).await?;
+            match send_on(&mut connection, message.clone()).await {
+                Ok(response) => return Ok((checked(response)?, connection)),
+                Err(Unsent::SentAway) => {}
+                Err(Unsent::Closed) => break,
+            }
+        }
+        Err(Failure::NoAnswer("the new connection was closed at once".to_owned()))
     }
 
     fn message(&self, request: Request) -> Result<Message> {
@@ -102,28 +111,36 @@ fn says(headers: &HeaderMap, option: &str) -> bool {
     values.flat_map(|value| value.split(',')).any(|said| said.trim().eq_ignore_ascii_case(option))
 }
 
-/// Returns `None` if the connection had ended before the request, which is then still unsent.
+/// How a connection had ended before the request.
+enum Unsent {
+    Closed,
+    SentAway,
+}
+
 async fn send_on(
     connection: &mut Connection,
     message: Message,
-) -> Option<Result<Response<Incoming>, Failure>> {
+) -> Result<Result<Response<Incoming>, Failure>, Unsent> {
     let result = match &mut connection.sender {
         Sender::Http1(sender) => {
-            sender.ready().await.ok()?;
+            sender.ready().await.map_err(|_| Unsent::Closed)?;
             sender.try_send_request(message).await
         }
         Sender::Http2(sender) => sender.try_send_request(message).await,
     };
     match result {
-        Ok(response) => Some(Ok(response)),
-        Err(error) if is_unsent(&error) => None,
-        Err(error) => Some(Err(Failure::NoAnswer(cause(error.error())))),
+        Ok(response) => Ok(Ok(response)),
+        Err(error) if is_beyond_goaway(&error) => Err(Unsent::SentAway),
+        Err(error) if error.message().is_some() => Err(match connection.end() {
+            Some(End { was_announced: true, .. }) => Unsent::SentAway,
+            _ => Unsent::Closed,
+        }),
+        Err(error) => Ok(Err(Failure::NoAnswer(cause(error.error())))),
     }
 }
 
-/// HTTP/2 says that a stream beyond a GOAWAY was never begun, so it counts as unsent too.
-fn is_unsent<T>(error: &TrySendError<T>) -> bool {
+/// HTTP/2 says that such a stream was never begun.
+fn is_beyond_goaway<T>(error: &TrySendError<T>) -> bool {
     let h2 = error.error().source().and_then(|source| source.downcast_ref::<h2::Error>());
-    let is_goodbye = |h2: &h2::Error| h2.is_go_away() && h2.reason() == Some(h2::Reason::NO_ERROR);
-    error.message().is_some() || h2.is_some_and(is_goodbye)
+    h2.is_some_and(|h2| h2.is_go_away() && h2.reason() == Some(h2::Reason::NO_ERROR))
 }

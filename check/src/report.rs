@@ -103,7 +103,8 @@ impl Reporter {
 fn summary(passed: bool, lost: usize, sent: usize) -> String {
     let (style, word) = if passed { (GOOD, "passed") } else { (BAD, "failed") };
     // A worker gets no requests.
-    let losses = (sent > 0).then(|| format!(": lost {lost} of {}", count(sent, "request")));
+    let link = if passed || lost > 0 { ":" } else { " for the findings above, though it" };
+    let losses = (sent > 0).then(|| format!("{link} lost {lost} of {}", count(sent, "request")));
     format!("{style}{word}{style:#}{}", losses.unwrap_or_default())
 }
 

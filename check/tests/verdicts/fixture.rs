@@ -26,6 +26,7 @@ use futures_util::stream::{self, StreamExt};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
@@ -182,8 +183,27 @@ fn tls() -> Result<TlsAcceptor, Box<dyn Error>> {
     Ok(Arc::new(config).into())
 }
 
+/// Sends an HTTP/2 client away before it has begun any stream.
+async fn turn_away(mut stream: TcpStream) -> io::Result<()> {
+    let (settings, goaway) = ([0, 0, 0, 4, 0, 0, 0, 0, 0], [0, 0, 8, 7, 0, 0, 0, 0, 0]);
+    stream.write_all(&[&settings[..], &goaway, &[0; 8]].concat()).await?;
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
+}
+
 async fn serve(stream: TcpStream, app: Router, tls: Option<TlsAcceptor>) -> io::Result<()> {
+    static HAS_TURNED_AWAY: AtomicBool = AtomicBool::new(false);
+    if flaw_is("curt") && is_stopping() && !HAS_TURNED_AWAY.swap(true, Ordering::Relaxed) {
+        return turn_away(stream).await;
+    }
     let is_early = !is_stopping() && (flaw_is("curt") || flaw_is("severs"));
+    if is_early {
+        // hyper closes a connection that has said nothing yet with no GOAWAY, which loses its request.
+        let mut first = [0];
+        tokio::select! {
+            _ = stream.peek(&mut first) => {}
+            () = reached(Step::Closed) => {}
+        }
+    }
     let stream = match tls {
         Some(tls) => Either::Left(tls.accept(stream).await?),
         None => Either::Right(stream),
@@ -196,6 +216,7 @@ async fn serve(stream: TcpStream, app: Router, tls: Option<TlsAcceptor>) -> io::
     let mut connection =
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
+        biased;
         _ = &mut connection => return Ok(()),
         () = reached(if is_early { Step::Signalled } else { Step::Closed }) => {}
     }

@@ -9,8 +9,8 @@ fn people_get_progress_a_timeline_and_advice_with_no_colour_in_a_pipe() {
     let progress = String::from_utf8(output.stderr).unwrap();
     assert!(progress.contains("sent SIGTERM"), "{progress}");
     let mut rest = report.as_str();
-    for words in ["0.00s  SIGTERM", "exit 3", "unclean", "likely", "  | goodbye", "failed: lost 0"]
-    {
+    let verdict = "failed for the findings above, though it lost 0";
+    for words in ["0.00s  SIGTERM", "exit 3", "unclean", "likely", "  | goodbye", verdict] {
         rest = rest.split_once(words).unwrap_or_else(|| panic!("no {words:?} in {report}")).1;
     }
     assert!(!report.contains('\x1b') && !progress.contains('\x1b'));
