@@ -169,8 +169,6 @@ fn claim(jobs: &str, lane: &str) -> String {
             WHERE total <= {MAX_BYTES} OR total = size))
         RETURNING id, attempts, strikes,
             CASE WHEN octet_length(payload) > {MAX_BYTES} THEN NULL ELSE coalesce(payload, '') END,
-            CASE WHEN jsonb_typeof(headers) = 'object' THEN
-                ARRAY(SELECT unnest(ARRAY[key, coalesce(value, '')]) FROM jsonb_each_text(headers))
-            END"
+            headers::text"
     )
 }

@@ -1,11 +1,13 @@
 //! One row of the table, from its claim until it is settled.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde_json::value::RawValue;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 use tower_drain::BoxError;
@@ -104,8 +106,8 @@ pub(super) struct Claimed {
     pub(super) key: (i64, i64),
     record: Record,
     payload: Bytes,
-    /// Names and values in turn.
-    headers: Vec<String>,
+    /// This is JSON. Few handlers read it, so it is parsed only then.
+    headers: String,
     /// Whether a renewal may have stored another payload than the delivered one.
     has_saved: AtomicBool,
 }
@@ -145,7 +147,13 @@ impl Delivery for Claimed {
     }
 
     fn headers(&self) -> Vec<(String, String)> {
-        self.headers.chunks_exact(2).map(|pair| (pair[0].clone(), pair[1].clone())).collect()
+        let all: BTreeMap<String, &RawValue> =
+            serde_json::from_str(&self.headers).unwrap_or_default();
+        let text = |value: &RawValue| match serde_json::from_str::<Option<String>>(value.get()) {
+            Ok(text) => text.unwrap_or_default(),
+            Err(_) => value.get().to_owned(),
+        };
+        all.into_iter().map(|(name, value)| (name, text(value))).collect()
     }
 
     fn record(&self) -> Record {

@@ -60,6 +60,17 @@ async fn a_job_runs_only_once_it_is_committed_and_its_time_has_come() {
 
 #[tokio::test]
 #[ignore = "needs the broker"]
+async fn a_header_that_is_no_string_is_read_as_its_json() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let json = r#"{"a": "é\n", "b": null, "c": 123456789012345678901.50, "d": [{"e": true}]}"#;
+    run(&fixture, &format!("INSERT INTO JOBS (payload, headers) VALUES ('', '{json}')")).await;
+    let job = next(&fixture.connect(fixture.settings()).await.unwrap()).await;
+    let values = ["a", "b", "c", "d"].map(|name| job.header(name).unwrap());
+    assert_eq!(values, ["é\n", "", "123456789012345678901.50", r#"[{"e": true}]"#]);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
 async fn many_instances_can_make_the_tables_at_once_whatever_their_names() {
     let fixture = Fixture::new(Kind::Postgres).await;
     let settings = Settings::new(r#"Odd "; DROP $1 --"#, r"it's \ dead").attempts(1);
