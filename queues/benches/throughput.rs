@@ -9,6 +9,7 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,10 +25,10 @@ use tokio::sync::Semaphore;
 use tower::service_fn;
 use tower_drain::worker::Worker;
 use tower_drain::{BoxError, Drain, Phase};
-use tower_drain_queues::Settings;
+use tower_drain_queues::{Queue, Settings};
 
 const CONCURRENCY: usize = 64;
-const PAIRS: usize = 7;
+const PAIRS: usize = 31;
 
 /// About half a second of work.
 fn job_count(kind: Kind) -> usize {
@@ -210,7 +211,23 @@ async fn postgres_costs() -> Result<(), BoxError> {
 }
 
 async fn worker(kind: Kind, url: String, settings: Settings) -> Result<f64, BoxError> {
-    let (queue, drain) = (connect(kind, &url, settings.attempts(1)).await?, Drain::new());
+    let (settings, drain) = (settings.attempts(1), Drain::new());
+    // These are the ways that the manual gives.
+    let queue = match kind {
+        Kind::Nats => {
+            let client =
+                || async { Ok(async_nats::jetstream::new(async_nats::connect(url).await?)) };
+            Queue::nats_with(client, settings).await?
+        }
+        Kind::RabbitMq => {
+            let builder = move || {
+                let builder = lapin::DefaultConnectionBuilder::new();
+                ready(builder.map(|it| it.with_uri_str(url.clone())).map_err(Into::into))
+            };
+            Queue::rabbitmq_with(builder, settings).await?
+        }
+        Kind::Postgres | Kind::Redis => connect(kind, &url, settings).await?,
+    };
     let (began, left) = (Instant::now(), AtomicUsize::new(job_count(kind)));
     let (finish, mut finished) = tokio::sync::mpsc::unbounded_channel();
     let handler = service_fn(move |_| {

@@ -215,14 +215,16 @@ impl<Q: Source> Task<Q> {
         // The handler has its own task, so that it cannot block the renewals or the hand-back.
         let mut handler = JoinSet::new();
         handler.spawn(Own::new(drain.state(), caught(|| work)));
-        let began = Instant::now();
+        let mut age = Duration::ZERO;
         loop {
+            let pause = age.max(LONG_JOB);
             tokio::select! {
                 biased;
                 ended = handler.join_next() => return ended?.ok(),
                 () = drain.until(Until::CUT) => break,
-                () = sleep(began.elapsed().max(LONG_JOB)) => {
-                    let minutes = began.elapsed().as_secs() / 60;
+                () = sleep(pause) => {
+                    age += pause;
+                    let minutes = age.as_secs() / 60;
                     log!(warn, job = self.name, "a job has been running for {minutes} minutes");
                 }
             }

@@ -131,6 +131,10 @@ impl<Q: Source> Feed<Q> {
                 () = &mut stop => return Ok(()),
                 slot = self.free_slot() => slot?,
             };
+            if self.waiting.is_empty() && self.settings.origin == Origin::Queue {
+                // Jobs often end together. This lets one fetch fill all their slots.
+                tokio::task::yield_now().await;
+            }
             if let Some(refusal) = self.context.refusal.lock().take() {
                 return Err(refusal);
             }
