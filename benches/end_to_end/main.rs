@@ -77,7 +77,7 @@ fn exchange<T: Read + Write>(mut stream: T) -> T {
     stream
 }
 
-/// The difference between a long and a short run, so that the start and the stop cancel out.
+/// The difference between a long and a short run, so that the start cancels out.
 fn per_request(way: &str, client: Client, folder: &Path, tool: &[&str], total_after: &str) -> f64 {
     let total = |requests: u32| {
         let (mut server, port) = start_server(tool, &[way, "1"]);
@@ -86,11 +86,9 @@ fn per_request(way: &str, client: Client, folder: &Path, tool: &[&str], total_af
         let id = server.0.id();
         let child =
             std::fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
-        kill_process(
-            Pid::from_raw(child.trim().parse().unwrap_or(id as i32)).unwrap(),
-            Signal::TERM,
-        )
-        .unwrap();
+        let id = Pid::from_raw(child.trim().parse().unwrap_or(id as i32)).unwrap();
+        // This signal has no handler. A stop would not cancel out, since it reads the host's list of sockets.
+        kill_process(id, Signal::USR1).unwrap();
         server.0.wait().unwrap();
         word_after(&std::fs::read_to_string(folder.join("counts")).unwrap(), total_after)
             .parse::<f64>()
@@ -195,6 +193,8 @@ fn cpu(folder: &Path) {
 
 fn main() {
     if let Some([way, threads]) = support::serve_arguments().as_deref() {
+        // glibc takes shortcuts until a process has had a second thread, as any real service has.
+        std::thread::spawn(|| ()).join().unwrap();
         let mut runtime = match threads.parse().unwrap() {
             1 => tokio::runtime::Builder::new_current_thread(),
             _ => tokio::runtime::Builder::new_multi_thread(),

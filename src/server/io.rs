@@ -142,7 +142,7 @@ impl Wire {
         self.stream.lock().take()
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_read(&self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(on_stream!(self, |io| Pin::new(io).poll_read(cx, buf)))?;
@@ -193,7 +193,7 @@ impl Accepted {
 }
 
 impl AsyncRead for Accepted {
-    #[inline]
+    #[inline(always)]
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
