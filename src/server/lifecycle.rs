@@ -241,3 +241,75 @@ impl Lifecycle {
         }
     }
 }
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::time::Duration;
+
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixStream;
+
+    use super::super::accept::Stream;
+    use super::super::io::Accepted;
+    use super::super::room::Slots;
+    use super::*;
+    use crate::http::debts::Token;
+    use crate::{Drain, Phase};
+
+    fn connect(drain: &Drain, protocol: Protocol) -> (Lifecycle, Accepted, UnixStream) {
+        let (server, client) = UnixStream::pair().unwrap();
+        let wire = Arc::new(Wire::new(Debts::new(drain.state(), None), Stream::Unix(server), None));
+        let limits = Limits { max_age: None, handshake: Duration::MAX, head: Duration::MAX };
+        let (io, slot) = (Accepted::new(&wire, None), Arc::new(Slots::new(1)).take());
+        (Lifecycle { protocol, ..Lifecycle::new(wire, limits, 0, slot) }, io, client)
+    }
+
+    #[tokio::test]
+    async fn what_a_poll_has_written_is_owed_if_a_response_or_an_http2_chunk_was_handed_over() {
+        for (protocol, debt, owed) in [
+            (Protocol::Http1, Debt::Request, 5),
+            (Protocol::Http2, Debt::Chunk, 5),
+            // The stream's own task has queued this, and the poll may have come too early for it.
+            (Protocol::Http2, Debt::Request, 0),
+        ] {
+            let (mut lifecycle, mut io, _client) = connect(&Drain::new(), protocol);
+            drop(Token::new(&lifecycle.debts, debt));
+            io.write_all(b"hello").await.unwrap();
+            lifecycle.note_output();
+            assert_eq!(lifecycle.owed(), owed, "{protocol:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn answers_to_pings_do_not_keep_an_http2_response_owed() {
+        let (mut lifecycle, mut io, mut client) = connect(&Drain::new(), Protocol::Http2);
+        io.write_all(b"earlier").await.unwrap();
+        lifecycle.output.unflushed = Some(lifecycle.wire.written());
+        let mut read = 0;
+        while lifecycle.wire.written() <= 2 * HTTP2_BUFFERS {
+            let unread = usize::try_from(lifecycle.wire.written() - read).unwrap();
+            read += client.read_exact(&mut vec![0; unread]).await.unwrap() as u64;
+            io.write_all(&[0]).await.unwrap();
+            while io.write(&[0; 4096]).now_or_never().is_some() {}
+            lifecycle.note_output();
+        }
+        assert!(lifecycle.wire.is_blocked() && lifecycle.output.unflushed.is_none());
+    }
+
+    #[tokio::test]
+    async fn an_upload_keeps_the_drain_waiting_until_it_ends() {
+        let drain = Drain::new();
+        let (mut lifecycle, ..) = connect(&drain, Protocol::Http1);
+        let upload = Token::new(&lifecycle.debts, Debt::Upload);
+        let mut look = || {
+            lifecycle.follow_uploads(drain.state().status());
+            drain.phase()
+        };
+        look();
+        drain.start();
+        assert_eq!(look(), Phase::Draining);
+        drop(upload);
+        assert_eq!(look(), Phase::Drained);
+    }
+}

@@ -58,7 +58,7 @@ impl Untracked {
         if self.threads.is_some() { self.foreign() } else { self.newer() }
     }
 
-    pub(super) fn newer(&self) -> usize {
+    fn newer(&self) -> usize {
         self.foreign().saturating_sub(self.baseline.load(Relaxed))
     }
 
@@ -68,7 +68,7 @@ impl Untracked {
 
     pub(super) fn look(&self) {
         if !self.has_seen_newer() && self.newer() > 0 {
-            // Awaiting would let an older task end and hide this one. It is seen only once in a stop.
+            // Awaiting would let an older task end and hide this one.
             std::thread::sleep(TASK_RELEASE);
             self.has_seen_newer.fetch_or(self.newer() > 0, Relaxed);
         }

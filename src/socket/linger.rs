@@ -69,10 +69,7 @@ impl Linger {
         };
         let timeouts = if self.expects_input { timeouts } else { LingerTimeouts::NONE };
         let (mut input, mut output) = (Input::new(is_request), Output::new());
-        let is_passive = self.after == After::Upgrade && state.status().is_stopping();
-        // If only the client's close can tell what has arrived, the client needs a reason to close.
-        let sends_fin = !self.is_broken
-            && (!is_passive || (self.owed > INITIAL_WINDOW && Backlog::ask(io).is_none()));
+        let sends_fin = self.sends_fin(state.status(), || Backlog::ask(io));
         if sends_fin {
             // This fails only if the client has gone, and the first read shows that.
             let _ = io.shutdown().await;
@@ -113,6 +110,12 @@ impl Linger {
         if self.is_broken {
             kernel::reset_on_close(io);
         }
+    }
+
+    fn sends_fin(&self, status: Status, backlog: impl FnOnce() -> Option<Backlog>) -> bool {
+        let is_passive = self.after == After::Upgrade && status.is_stopping();
+        // If only the client's close can tell what has arrived, the client needs a reason to close.
+        !self.is_broken && (!is_passive || (self.owed > INITIAL_WINDOW && backlog().is_none()))
     }
 
     fn is_owing(&self, backlog: Option<Backlog>, input: &Input) -> bool {
@@ -227,6 +230,19 @@ mod tests {
     fn a_kernel_that_cannot_say_is_taken_to_have_sent_the_first_window() {
         let is_owing = |owed| owing(owed, After::Response).is_owing(None, &Input::new(None));
         assert_eq!([INITIAL_WINDOW, INITIAL_WINDOW + 1].map(is_owing), [false, true]);
+    }
+
+    #[test]
+    fn in_a_stop_an_upgrade_gets_a_fin_only_if_nothing_else_can_show_that_its_output_arrived() {
+        let drain = Drain::new();
+        let sends_fin = |owed, backlog| {
+            owing(owed, After::Upgrade).sends_fin(drain.state().status(), || backlog)
+        };
+        assert!(sends_fin(0, None));
+        drain.advance(Phase::LameDuck);
+        assert!(sends_fin(INITIAL_WINDOW + 1, None));
+        assert!(!sends_fin(INITIAL_WINDOW, None));
+        assert!(!sends_fin(INITIAL_WINDOW + 1, Some(Backlog::default())));
     }
 
     #[tokio::test(start_paused = true)]

@@ -263,3 +263,48 @@ impl<L> Drop for Queue<L> {
         (self.close)(self);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+    use crate::Drain;
+
+    /// A listener that always has another client.
+    struct Besieged;
+
+    impl Source for Besieged {
+        type Stream = ();
+        type Peer = ();
+
+        fn from_socket(_: Socket) -> io::Result<Self> {
+            Ok(Self)
+        }
+
+        fn socket(&self) -> Option<socket2::SockRef<'_>> {
+            None
+        }
+
+        fn address(&self) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn poll_next(&mut self, _: &mut Context<'_>) -> Poll<io::Result<((), ())>> {
+            Poll::Ready(self.accept_now())
+        }
+
+        fn accept_now(&self) -> io::Result<((), ())> {
+            Ok(((), ()))
+        }
+    }
+
+    #[tokio::test]
+    async fn clients_that_never_stop_connecting_do_not_keep_the_port_open() {
+        let mut queue = Queue::new(Drain::new().state(), Besieged, Ownership::Bound);
+        queue.stage = Stage::Sweeping(2);
+        for is_open in [true, true, false] {
+            assert_eq!(poll_fn(|cx| queue.poll_accept(cx, true)).await.is_some(), is_open);
+        }
+    }
+}

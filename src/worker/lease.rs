@@ -45,7 +45,7 @@ impl Lease {
         let mut last_try = self.granted_at;
         let mut pause = self.period;
         let mut backoff = Backoff::default();
-        while !self.is_over() {
+        loop {
             sleep(pause.saturating_sub(last_try.elapsed()).min(self.time_left())).await;
             if self.is_over() {
                 break;
@@ -87,6 +87,11 @@ impl Lease {
         EXPIRED.to_owned()
     }
 
+    /// How late a renewal may begin.
+    fn tolerance(&self) -> Duration {
+        (self.period / 2).max(SHORTEST_PERIOD)
+    }
+
     fn time_left(&self) -> Duration {
         self.length.saturating_sub(self.granted_at.elapsed())
     }
@@ -111,8 +116,7 @@ impl RuntimeWaker {
         if runtime.runtime_flavor() == RuntimeFlavor::CurrentThread {
             return None;
         }
-        // A renewal is then late by half a period at most.
-        let interval = (lease.period / 2).max(SHORTEST_PERIOD);
+        let interval = lease.tolerance();
         let (_stop, stopped) = mpsc::channel();
         let wake = move || {
             while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
@@ -124,5 +128,18 @@ impl RuntimeWaker {
             log!(warn, %error, "cannot start a thread; a handler that blocks may lose its lease");
         }
         Some(Self { _stop })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_renewal_that_is_as_late_as_it_may_be_leaves_half_of_the_lease() {
+        let length = Duration::from_secs(30);
+        let lease =
+            Lease { length, period: length / RENEWALS_PER_LEASE, granted_at: Instant::now() };
+        assert!(lease.period + lease.tolerance() <= length / 2);
     }
 }
