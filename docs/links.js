@@ -1,5 +1,5 @@
 // The pages link to each other as files. In rustdoc each is a module, and the other files are among
-// the package's source, which docs.rs shows.
+// some package's source, which docs.rs shows.
 {
   const pages = /^(?:docs\/)?(readme|adopting|stop|servers|services|stock|workers|platforms|one-host|testing|guarantees|alternatives|performance)\.md$/i;
   const folder = location.pathname.includes("/readme/") ? "" : "docs/";
@@ -12,6 +12,9 @@
     const [path, hash = ""] = link.getAttribute("href").split(/(?=#)/);
     const file = new URL(folder + path, "file:///").pathname.slice(1);
     const page = file.match(pages)?.[1].toLowerCase().replace("-", "_");
-    link.href = page ? `../${page}/index.html${hash}` : `/crate/tower-drain/latest/source/${file}`;
+    const [, member, rest] = file.match(/^(?:(check|queues)\/)?(.*)/);
+    if (page) link.href = `../${page}/index.html${hash}`;
+    else if (file === "docs/queues.md") link.href = `/tower-drain-queues/latest/tower_drain_queues/manual/index.html${hash}`;
+    else link.href = `/crate/tower-drain${member ? `-${member}` : ""}/latest/source/${rest}`;
   }
 }

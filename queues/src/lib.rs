@@ -14,6 +14,10 @@
 //! #[tokio::main]
 //! async fn main() -> Result<Report, BoxError> {
 //!     let shutdown = Shutdown::from_env()?;
+//!     Ok(shutdown.run_with(start(&shutdown)).await)
+//! }
+//!
+//! async fn start(shutdown: &Shutdown) -> Result<(), BoxError> {
 //!     let client = redis::Client::open("redis://127.0.0.1")?;
 //!     let queue = Queue::redis(client, Settings::new("jobs", "dead")).await?;
 //!     let handler = service_fn(|job: Job<Message>| async move {
@@ -21,7 +25,7 @@
 //!         Ok::<_, BoxError>(())
 //!     });
 //!     shutdown.worker("jobs", Worker::new(&shutdown.drain(), queue, handler).concurrency(8));
-//!     Ok(shutdown.run().await)
+//!     Ok(())
 //! }
 //! # }
 //! # fn main() {}
@@ -70,9 +74,10 @@ pub use self::settings::Settings;
 #[doc = include_str!("../README.md")]
 ///
 /// <script>
-/// // The pages that this one links to are files of tower-drain, whose source docs.rs shows.
+/// // The links are relative to tower-drain's docs. docs.rs shows each package's files.
 /// for (const link of document.querySelectorAll(".docblock a:not([href^='#']):not([href*='://'])")) {
-///   link.href = `/crate/tower-drain/latest/source/docs/${link.getAttribute("href")}`;
+///   const file = link.getAttribute("href"), own = file.split("../queues/")[1];
+///   link.href = own ? `/crate/tower-drain-queues/latest/source/${own}` : `/crate/tower-drain/latest/source/docs/${file}`;
 /// }
 /// </script>
 pub mod manual {}

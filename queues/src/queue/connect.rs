@@ -133,7 +133,7 @@ impl Queue {
     }
 
     /// Connects to a queue on RabbitMQ 3.10 or later, and declares the queues in which jobs wait
-    /// to run again. It opens two connections of its own, so leave lapin's automatic recovery off.
+    /// to run again. It opens up to three connections of its own, so leave lapin's automatic recovery off.
     ///
     /// Prefer [`rabbitmq_with`](Self::rabbitmq_with). This builder's heartbeats outlive the queue on
     /// your runtime, where a stop waits for them as it does for any plain task.
