@@ -13,7 +13,6 @@ use futures_util::future::try_join;
 use futures_util::{FutureExt, StreamExt};
 use lapin::message::Delivery;
 use lapin::options::BasicNackOptions;
-use lapin::protocol::AMQPSoftError;
 use lapin::types::FieldTable;
 use lapin::{BasicProperties, Channel, Connection};
 use tokio::time::{Instant, sleep};
@@ -22,7 +21,7 @@ use tower_drain::BoxError;
 use super::message::Received;
 use super::properties::PERSISTENT;
 use super::session::Session;
-use super::setup::{Place, answer, longest_wait};
+use super::setup::{Place, is_missing, longest_wait};
 use crate::broker::{describe, within};
 use crate::settings::REPLY_TIMEOUT;
 
@@ -132,7 +131,7 @@ impl<'a> Keeper<'a> {
                 };
                 match session.errand(read(session.clone(), reader, place)).await? {
                     Ok(has_jobs) => ticket.had_jobs = has_jobs,
-                    Err(error) if answer(&*error) == Some(AMQPSoftError::NOTFOUND) => {
+                    Err(error) if is_missing(&*error) => {
                         report_deletion(session, place, ticket.had_jobs)?;
                         self.channel.basic_ack(ticket.tag, Default::default()).await?;
                         gone.push(key);

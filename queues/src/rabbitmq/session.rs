@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex as SyncMutex, OnceLock, PoisonError};
 use futures_util::future::try_join_all;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicPublishOptions, QueueDeclareOptions};
-use lapin::protocol::AMQPSoftError;
 use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::types::{FieldTable, ShortString};
 use lapin::{
@@ -24,7 +23,7 @@ use tower_drain::worker::{LeaseLost, QueueGone};
 use super::held::{Locks, Trail};
 use super::keeper::{self, Key};
 use super::pace::Pace;
-use super::setup::{Place, answer, check_rights};
+use super::setup::{Place, check_rights, is_missing};
 use crate::batch::Batcher;
 use crate::reconnect::Supplier;
 use crate::settings::Settings;
@@ -206,13 +205,13 @@ impl Session {
     ) -> Result<bool, BoxError> {
         let queue = place.name(&self.settings)?;
         let mut answer = self.publish(&queue, properties.clone(), payload).await?;
-        let is_missing = matches!(answer, Confirmation::Ack(Some(_)));
-        if is_missing {
+        let is_new = matches!(answer, Confirmation::Ack(Some(_)));
+        if is_new {
             place.declare(&self.connection, &self.settings).await?;
             answer = self.publish(&queue, properties, payload).await?;
         }
         match answer {
-            Confirmation::Ack(None) => Ok(is_missing),
+            Confirmation::Ack(None) => Ok(is_new),
             _ => Err(format!("the queue '{queue}' refused the job; it may be full").into()),
         }
     }
@@ -272,8 +271,5 @@ pub(super) fn lost(error: impl std::fmt::Display) -> LeaseLost {
 
 /// The user's queue is not made again, because nothing says how it was declared.
 fn gone_if_not_found(error: lapin::Error) -> BoxError {
-    match answer(&error) {
-        Some(AMQPSoftError::NOTFOUND) => QueueGone::new(error).into(),
-        _ => error.into(),
-    }
+    if is_missing(&error) { QueueGone::new(error).into() } else { error.into() }
 }

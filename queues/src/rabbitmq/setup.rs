@@ -161,6 +161,11 @@ pub(super) fn answer(error: &(dyn Error + 'static)) -> Option<AMQPSoftError> {
     if let AMQPErrorKind::Soft(kind) = answer.kind() { Some(kind.clone()) } else { None }
 }
 
+/// The broker gives the same code for a queue whose node is down, so only its words tell.
+pub(super) fn is_missing(error: &(dyn Error + 'static)) -> bool {
+    answer(error) == Some(AMQPSoftError::NOTFOUND) && error.to_string().contains("- no queue '")
+}
+
 /// Marks a wrong password or a missing right as a refusal that will last.
 pub(super) fn gone_if_refused(error: BoxError) -> BoxError {
     let Some(ErrorKind::ProtocolError(answer)) = error.downcast_ref().map(lapin::Error::kind)

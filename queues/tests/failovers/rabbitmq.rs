@@ -1,4 +1,4 @@
-//! Three nodes behind a balancer, and the death of the one that leads every queue.
+//! Three nodes, and the loss of the one that has the queues.
 
 use std::sync::Arc;
 
@@ -6,8 +6,9 @@ use rustix::process::Signal;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::deploys::{Deploys, jobs};
-use crate::support::fixture::Fixture;
+use crate::support::fixture::{Client, Fixture};
 use crate::support::server::{Kind, PASSWORD, Server};
+use crate::support::worker::WorkerProcess;
 
 /// Gives each connection to the first node that takes it.
 async fn balance(listener: TcpListener, ports: [u16; 3]) {
@@ -36,4 +37,25 @@ async fn the_death_of_the_leader_loses_no_job() {
     let deploys = Deploys::start(Kind::RabbitMq, &settings).await;
     let failover = async { fixture.server.signal_group(Signal::KILL) };
     println!("{} steps ran twice", deploys.through(failover).await);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_worker_waits_for_the_node_of_a_classic_queue() {
+    let [first, home, _third, _names] = Server::rabbitmq_cluster();
+    let mut fixture = Fixture::on(Arc::new(home)).await;
+    // The fixture's dead queue is the classic one.
+    std::mem::swap(&mut fixture.queue, &mut fixture.dead);
+    let url = Kind::RabbitMq.url(first.port, PASSWORD);
+    let mut worker = WorkerProcess::start(&fixture, None, &[("URL", &url)]).await;
+
+    fixture.server.control(&["stop_app"]);
+    // The pauses between this many tries add up to more than a worker bears a lasting refusal.
+    worker.prints("cannot fetch jobs", 10).await;
+    assert!(worker.output().contains("is down or inaccessible"), "{}", worker.output());
+    fixture.server.control(&["start_app"]);
+    fixture.client = Client::connect(Kind::RabbitMq, &url).await.unwrap();
+    fixture.push(["after:0:1:1"]).await;
+    worker.prints("end after", 1).await;
+    worker.stops_with(0).await;
 }

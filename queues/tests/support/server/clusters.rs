@@ -12,7 +12,7 @@ impl Server {
         let [a, b, c] = ["a", "b", "c"].map(|name| {
             let mut node = Self::new(Kind::RabbitMq);
             (node.names, node.node) = (names.names, Some(format!("{name}@localhost")));
-            node.launch(&["+S 1 -setcookie test -rabbit cluster_nodes {[a@localhost],disc}"])
+            node.launch(&["+S 1 -rabbit cluster_nodes {[a@localhost],disc}"])
         });
         [a, b, c, names]
     }
