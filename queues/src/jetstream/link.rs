@@ -3,7 +3,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_nats::connection::State;
@@ -16,6 +16,7 @@ use tower_drain::BoxError;
 use tower_drain::worker::QueueGone;
 
 use super::notes::Notes;
+use super::rights::Right;
 use super::setup;
 use crate::settings::Settings;
 
@@ -32,6 +33,7 @@ pub(super) struct Link {
     statistics: Arc<Statistics>,
     failures: AtomicU64,
     outage: Mutex<Option<Outage>>,
+    doubt: Mutex<Option<Right>>,
 }
 
 /// What was last seen of a client that is not connected.
@@ -58,6 +60,7 @@ impl Link {
             statistics,
             failures,
             outage,
+            doubt: Mutex::default(),
         })
     }
 
@@ -69,6 +72,12 @@ impl Link {
 
     pub(super) fn note_failure(&self) {
         self.failures.fetch_add(1, Relaxed);
+    }
+
+    /// A right that a job's call needed when it had no answer. The next fetch tries it, since that
+    /// takes longer than a job can wait.
+    pub(super) fn doubt(&self) -> MutexGuard<'_, Option<Right>> {
+        self.doubt.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The client would keep a request, and send it to whichever server it reaches next.

@@ -149,13 +149,20 @@ impl Received {
         let epoch = self.link.epoch();
         if self.epoch.load(Relaxed) != epoch {
             // The box keeps this rare, large future out of every acknowledgement's own.
-            if !Box::pin(self.is_stored()).await? {
+            if !Box::pin(self.is_stored()).await.inspect_err(|_| self.doubt(Right::Read))? {
                 return Ok(());
             }
             self.epoch.store(epoch, Relaxed);
         }
         let sent = self.send(kind, self.link.settings.call_timeout()).await;
-        sent.inspect_err(|_| self.link.note_failure())
+        sent.inspect_err(|_| {
+            self.link.note_failure();
+            self.doubt(Right::Acknowledge);
+        })
+    }
+
+    fn doubt(&self, right: Right) {
+        self.link.doubt().get_or_insert(right);
     }
 
     async fn is_stored(&self) -> Result<bool, BoxError> {
@@ -200,7 +207,11 @@ impl Received {
         let Link { context, settings, .. } = &*self.link;
         let publish =
             async { context.publish_with_headers(to.to_owned(), headers, payload).await?.await };
-        within(settings.call_timeout(), publish).await.map(drop)
+        within(settings.call_timeout(), publish).await.map(drop).inspect_err(|error| {
+            if refusal(error).is_none() {
+                self.doubt(Right::Publish(to.to_owned()));
+            }
+        })
     }
 
     async fn note(&self, is_alone: bool) -> Result<(), BoxError> {
@@ -230,10 +241,7 @@ impl Delivery for Received {
     }
 
     fn ack(&self) -> Reply<'_> {
-        Box::pin(async {
-            let Err(error) = self.confirm(AckKind::Ack).await else { return Ok(()) };
-            Err(Box::pin(Right::Acknowledge.explain(&self.link, error)).await)
-        })
+        Box::pin(self.confirm(AckKind::Ack))
     }
 
     fn renew(&self, _: Bytes) -> Reply<'_> {

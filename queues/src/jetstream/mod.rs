@@ -90,6 +90,13 @@ impl JetStream {
 
     async fn receive(&self, room: usize) -> Result<Vec<Received>, BoxError> {
         let mut pulled = Vec::new();
+        let doubt = self.link.doubt().clone();
+        if let Some(right) = doubt {
+            Box::pin(right.check_is_kept(&self.link)).await?;
+            *self.link.doubt() = None;
+            // That may have taken long, and a lease counts from the start of its fetch.
+            return Ok(pulled);
+        }
         let timeout = self.link.settings.fetch_timeout();
         if let Err(error) = within(timeout, self.pull(room, &mut pulled)).await
             && pulled.is_empty()
@@ -99,7 +106,9 @@ impl JetStream {
             return Err(match Box::pin(within(timeout, self.mend())).await {
                 Err(gone) if gone.is::<QueueGone>() => gone,
                 Err(_) => error,
-                Ok(()) => Box::pin(Right::Pull.explain(&self.link, error)).await,
+                Ok(()) => {
+                    Box::pin(Right::Pull.check_is_kept(&self.link)).await.err().unwrap_or(error)
+                }
             });
         }
         Ok(pulled)

@@ -21,28 +21,28 @@ use crate::settings::REPLY_TIMEOUT;
 /// A request can also be lost in a change of leader, so it is sent again this often.
 const RESEND: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy)]
-pub(super) enum Right<'a> {
+#[derive(Clone)]
+pub(super) enum Right {
     Pull,
     Acknowledge,
     /// To read a message by its sequence number.
     Read,
-    Publish(&'a str),
+    Publish(String),
 }
 
-impl Right<'_> {
-    fn subject(self, Link { settings, .. }: &Link) -> String {
+impl Right {
+    fn subject(&self, Link { settings, .. }: &Link) -> String {
         let (queue, group) = (&settings.queue, &settings.group);
         match self {
             Self::Pull => format!("$JS.API.CONSUMER.MSG.NEXT.{queue}.{group}"),
             Self::Acknowledge => format!("$JS.ACK.{queue}.{group}.>"),
             Self::Read => format!("$JS.API.STREAM.MSG.GET.{queue}"),
-            Self::Publish(subject) => subject.to_owned(),
+            Self::Publish(subject) => subject.clone(),
         }
     }
 
     /// Ends when the server has answered.
-    async fn ask(self, link: &Link) -> Result<(), BoxError> {
+    async fn ask(&self, link: &Link) -> Result<(), BoxError> {
         let Link { client, consumer, stream, .. } = link;
         let (subject, request) = match self {
             Self::Pull => {
@@ -75,7 +75,7 @@ impl Right<'_> {
                 // No stream can have this name, so none stores the message.
                 let mut headers = HeaderMap::new();
                 headers.insert(NATS_EXPECTED_STREAM, "tower-drain-v1.check");
-                (subject.to_owned(), Request::new().headers(headers))
+                (subject.clone(), Request::new().headers(headers))
             }
         };
         match client.send_request(subject, request).await {
@@ -85,7 +85,7 @@ impl Right<'_> {
         }
     }
 
-    async fn check(self, link: &Link) -> Result<(), BoxError> {
+    async fn check(&self, link: &Link) -> Result<(), BoxError> {
         let began = tokio::time::Instant::now();
         let mut patience = RESEND;
         while began.elapsed() < REPLY_TIMEOUT {
@@ -99,7 +99,7 @@ impl Right<'_> {
     }
 
     /// Tells a right that was taken away from an outage, for a call that had no answer.
-    pub(super) async fn explain(self, link: &Link, error: BoxError) -> BoxError {
+    pub(super) async fn check_is_kept(&self, link: &Link) -> Result<(), BoxError> {
         let has_leader = async || {
             let info = within(RESEND, link.stream.consumer_info(&link.settings.group)).await;
             info.is_ok_and(|info| info.cluster.is_none_or(|cluster| cluster.leader.is_some()))
@@ -109,9 +109,9 @@ impl Right<'_> {
             && let Err(refusal) = self.check(link).await
             && has_leader().await
         {
-            return QueueGone::new(refusal).into();
+            return Err(QueueGone::new(refusal).into());
         }
-        error
+        Ok(())
     }
 }
 
@@ -133,9 +133,9 @@ pub(super) async fn check(link: &Link) -> Result<(), BoxError> {
             subjects.push(job.subject.to_string());
         }
     }
-    let publishing = subjects.iter().map(|subject| Right::Publish(subject));
-    let rights = [Right::Pull, Right::Acknowledge].into_iter().chain(publishing);
-    let checks: Vec<_> = rights.map(|right| right.check(link)).collect();
+    let mut rights = vec![Right::Pull, Right::Acknowledge];
+    rights.extend(subjects.into_iter().map(Right::Publish));
+    let checks: Vec<_> = rights.iter().map(|right| right.check(link)).collect();
     try_join_all(checks).await?;
     link.notes.check().await
 }

@@ -267,18 +267,34 @@ async fn nats_refuses_a_user_who_lacks_a_right() {
 #[tokio::test]
 #[ignore = "needs the broker"]
 async fn nats_tells_a_right_that_is_taken_away_from_an_outage() {
-    let nats = Nats::start().await;
-    let user = nats.grant("secret", &nats.manual()).await;
-    let queue = user.connect(nats.fixture.settings()).await.unwrap();
-    nats.fixture.push(["job"]).await;
-    let job = next(&queue).await;
-    let mut rest = nats.manual();
-    rest.retain(|word| !word.contains("$JS.ACK") && !word.contains("MSG.NEXT"));
-    *user.password.lock().unwrap() = "other";
-    nats.grant("other", &rest).await;
-    let refused = until(async || queue.ack(&job).await.unwrap_err().is::<QueueGone>());
-    let (refusal, ()) = tokio::join!(lasting_refusal(&queue), refused);
-    assert!(refusal.contains("MSG.NEXT"), "{refusal}");
+    let is_missed = async |right: &str| {
+        let nats = Nats::start().await;
+        let right = right.replace("jobs", &nats.fixture.queue).replace("dead", &nats.fixture.dead);
+        let user = nats.grant("secret", &nats.manual()).await;
+        let settings = nats.fixture.settings().lease(Duration::from_secs(4));
+        let queue = user.connect(settings).await.unwrap();
+        nats.fixture.push(["job"]).await;
+        let job = next(&queue).await;
+        let mut rest = nats.manual();
+        rest.remove(rest.iter().position(|word| word.contains(&right)).unwrap());
+        *user.password.lock().unwrap() = "other";
+        nats.grant("other", &rest).await;
+        let settling = async {
+            let error =
+                if right.contains(&nats.fixture.dead) { Bury::new("").into() } else { "".into() };
+            loop {
+                let _ = queue.fail(&job, &error).await;
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        let refusal = tokio::select! {
+            refusal = lasting_refusal(&queue) => refusal,
+            never = settling => never,
+        };
+        assert!(refusal.contains(right.trim_matches('"')), "without {right}: {refusal}");
+    };
+    let rights = ["$JS.ACK.jobs", "MSG.NEXT.jobs", "MSG.GET.jobs", "\"jobs\"", "\"dead\""];
+    futures_util::future::join_all(rights.map(|right| Box::pin(is_missed(right)))).await;
 }
 
 #[tokio::test]
