@@ -75,9 +75,8 @@ impl Locks {
         for tries in 0..TRIES {
             let number = fastrand::u32(..=tries * tries);
             // Jobs that are there already wait for their own worker, which needs the lock.
-            if Place::Held(number).declare(&session.connection, &session.settings).await? == 0
-                && self.lock(session, number).await?
-            {
+            let found = Place::Held(number).declare(&session.connection, &session.settings).await?;
+            if found.message_count() == 0 && self.lock(session, number).await? {
                 return Ok(number);
             }
         }
@@ -127,7 +126,7 @@ pub(super) async fn recover(session: Arc<Session>) {
 
 async fn empty(session: Arc<Session>, number: u32) -> Result<(), BoxError> {
     let (mut locks, place) = (session.held.lock().await, Place::Held(number));
-    if place.declare(&session.connection, &session.settings).await? > 0
+    if place.declare(&session.connection, &session.settings).await?.message_count() > 0
         && locks.lock(&session, number).await?
     {
         locks.in_use.get_or_insert(number);

@@ -30,6 +30,9 @@ const TICK: Duration = Duration::from_secs(1);
 const READS_PER_WAIT: u32 = 64;
 const MOST_OFTEN: Duration = Duration::from_secs(2);
 const LEAST_OFTEN: Duration = Duration::from_secs(30);
+/// Nothing on the broker tells a queue that was deleted from one that was never made.
+const NO_INDEX: &str = "found no index of waiting jobs: unless this is the queue's first worker of \
+    version 0.3 or later, it was deleted, by hand or by a policy with `expires`, and they may be too";
 
 /// The longest pause of a `Wait` queue in milliseconds, or 0 for `Back`.
 pub(super) type Key = u64;
@@ -77,7 +80,11 @@ struct Ticket {
 impl<'a> Keeper<'a> {
     async fn run(session: &'a Arc<Session>) -> Result<(), BoxError> {
         let Session { connection, settings, .. } = &**session;
-        Place::Index.declare(connection, settings).await?;
+        let found = Place::Index.declare(connection, settings).await?;
+        // An index that has been used has a ticket at least for `Back`.
+        if found.message_count() == 0 && found.consumer_count() == 0 {
+            tracing::warn!(queue = settings.queue, "{NO_INDEX}");
+        }
         let channel = connection.create_channel().await?;
         let (index, none) = (Place::Index.name(settings)?, FieldTable::default());
         let mut sent = channel.basic_consume(index, "".into(), Default::default(), none).await?;

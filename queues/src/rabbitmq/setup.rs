@@ -7,7 +7,7 @@ use std::time::Duration;
 use lapin::options::QueueDeclareOptions;
 use lapin::protocol::{AMQPErrorKind, AMQPHardError, AMQPSoftError};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{Channel, Connection, ErrorKind};
+use lapin::{Channel, Connection, ErrorKind, Queue};
 use tower_drain::BoxError;
 use tower_drain::worker::QueueGone;
 
@@ -49,12 +49,12 @@ impl Place {
         })?)
     }
 
-    /// Declares the queue, or only checks it if it is the user's. Returns how many messages are ready.
+    /// Declares the queue, or only checks it if it is the user's.
     pub(super) async fn declare(
         self,
         connection: &Connection,
         settings: &Settings,
-    ) -> Result<u32, BoxError> {
+    ) -> Result<Queue, BoxError> {
         let mut arguments = FieldTable::default();
         let mut set = |name: &str, value| _ = arguments.insert(name.into(), value);
         set("x-queue-type", text("quorum"));
@@ -78,7 +78,7 @@ impl Place {
         let options = QueueDeclareOptions { durable: true, passive, ..Default::default() };
         // A refusal closes its channel, which must not be the one that holds the jobs.
         let channel = connection.create_channel().await?;
-        Ok(channel.queue_declare(self.name(settings)?, options, arguments).await?.message_count())
+        Ok(channel.queue_declare(self.name(settings)?, options, arguments).await?)
     }
 }
 

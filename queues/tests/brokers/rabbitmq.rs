@@ -266,6 +266,25 @@ async fn a_queue_that_is_deleted_while_a_job_waits_in_it_makes_the_exit_unclean(
 
 #[tokio::test]
 #[ignore = "needs the broker"]
+async fn a_worker_warns_if_not_even_the_index_of_the_waiting_jobs_is_left() {
+    let fixture = Fixture::new(Kind::RabbitMq).await;
+    let index = format!("{}.tower-drain-v1.index", fixture.queue);
+    let mut warnings = Vec::new();
+    for is_deleted in [false, false, true] {
+        if is_deleted {
+            fixture.delete(&index).await;
+        }
+        let mut worker = WorkerProcess::start(&fixture, None, &[]).await;
+        fixture.push(jobs(1, 20, 100)).await;
+        worker.prints("end ", 1).await;
+        worker.stops_with(0).await;
+        warnings.push(worker.output().matches("unless this is the queue's first worker").count());
+    }
+    assert_eq!(warnings, [1, 0, 1]);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
 async fn workers_log_no_error_and_leave_no_task_behind() {
     let fixture = Fixture::new(Kind::RabbitMq).await;
     fixture.push(jobs(2, 1, 5000)).await;
