@@ -19,7 +19,7 @@ use crate::broker::{Deliveries, Delivery, Record, describe};
 
 /// A claim brings no more than this, so that it arrives in time on a slow link. A larger job comes
 /// by itself, and its payload is read afterwards.
-const MAX_BYTES: usize = 1 << 20;
+const MAX_BYTES: i64 = 1 << 20;
 /// Workers of version 0.2 count up from the token that they find, and never come this far.
 const TOKEN_STEP: i64 = 1 << 20;
 /// A policy can be dropped at any time, and the table then merely looks empty.
@@ -42,6 +42,9 @@ pub(super) struct Claims {
     token: i64,
     /// Whether the latest claim may have been stored, although its answer never came.
     is_in_doubt: bool,
+    /// For each lane, whether its latest claim ran out of time. Headers can be of any size, and a link
+    /// of any speed, so the next claim brings only one id.
+    was_late: [bool; 2],
     next_check: Instant,
 }
 
@@ -54,6 +57,7 @@ impl Claims {
             connection,
             token: fastrand::i64(TOKEN_STEP..1 << 60) * 2,
             is_in_doubt: false,
+            was_late: [false; 2],
             next_check: Instant::now(),
         }
     }
@@ -69,13 +73,22 @@ impl Claims {
         self.token += TOKEN_STEP;
         self.is_in_doubt = true;
         let (room, lease) = (i64::try_from(room)?, self.table.settings.lease.as_secs_f64());
-        let values: Values<'_> =
-            &[(&room, Type::INT8), (&lease, Type::FLOAT8), (&self.token, Type::INT8)];
+        let bytes = if self.was_late[lane as usize] { 0 } else { MAX_BYTES };
+        let values: Values<'_> = &[
+            (&room, Type::INT8),
+            (&lease, Type::FLOAT8),
+            (&self.token, Type::INT8),
+            (&bytes, Type::INT8),
+        ];
         let statement = match lane {
             Lane::New => &self.claim_new,
             Lane::Returned => &self.claim_returned,
         };
-        let rows = self.connection.query(statement, values).await?;
+        // The server gives up on a statement at nine tenths of the time.
+        let late = Instant::now() + self.table.settings.fetch_timeout() * 9 / 10;
+        let rows = self.connection.query(statement, values).await;
+        self.was_late[lane as usize] = rows.is_err() && Instant::now() >= late;
+        let rows = rows?;
         self.is_in_doubt = false;
 
         let mut jobs = Deliveries::with_capacity(rows.len());
@@ -119,18 +132,18 @@ impl Claims {
         Ok(())
     }
 
-    /// Reads a large payload. A job that cannot be read in time has failed, so that it waits for
+    /// Reads what the claim left out. A job that cannot be read in time has failed, so that it waits for
     /// longer each time and the others go ahead.
     async fn complete(&self, job: Claimed) -> Result<Claimed, BoxError> {
         let Table { names, settings, .. } = &*self.table;
-        let read = format!("SELECT payload FROM {} WHERE id = $1 AND claims = $2", names.jobs);
+        let read = format!(
+            "SELECT payload, headers::text FROM {} WHERE id = $1 AND claims = $2",
+            names.jobs
+        );
         let values: Values<'_> = &[(&job.key.0, Type::INT8), (&job.key.1, Type::INT8)];
         let timeout = settings.fetch_timeout().max(settings.lease / 2);
         let error = match self.connection.query_within(timeout, &read, values).await {
-            Ok(rows) => {
-                let payload: Vec<u8> = rows.first().ok_or(LeaseLost::new())?.try_get(0)?;
-                return Ok(job.with_payload(payload.into()));
-            }
+            Ok(rows) => return job.with_contents(rows.first().ok_or(LeaseLost::new())?),
             Err(error) => describe(&*error),
         };
         let attempts = job.record().attempts.saturating_add(1);
@@ -147,7 +160,7 @@ impl Claims {
 }
 
 fn is_whole(row: &Row) -> Result<bool, BoxError> {
-    Ok(row.try_get::<_, Option<&[u8]>>(3)?.is_some())
+    Ok(row.try_get::<_, Option<&[u8]>>(0)?.is_some())
 }
 
 /// A claim counts its attempt at once, in case the worker dies. It makes `claims` even, and a release
@@ -166,9 +179,8 @@ fn claim(jobs: &str, lane: &str) -> String {
                     SELECT id, coalesce(octet_length(payload), 0) + 1 AS size FROM {jobs}
                     WHERE {lane} AND run_at <= now()
                     ORDER BY run_at LIMIT $1 FOR UPDATE SKIP LOCKED) AS due) AS summed
-            WHERE total <= {MAX_BYTES} OR total = size))
-        RETURNING id, attempts, strikes,
-            CASE WHEN octet_length(payload) > {MAX_BYTES} THEN NULL ELSE coalesce(payload, '') END,
-            headers::text"
+            WHERE total <= $4 OR total = size))
+        RETURNING CASE WHEN coalesce(octet_length(payload), 0) < $4 THEN coalesce(payload, '') END,
+            CASE WHEN $4 > 0 THEN headers::text END, id, attempts, strikes"
     )
 }

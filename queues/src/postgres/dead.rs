@@ -23,6 +23,7 @@ struct Column {
     quoted: String,
     /// Whether the dead table has it too.
     is_shared: bool,
+    is_required: bool,
     /// What a new row has in it, as SQL. This is `None` if Postgres computes every value.
     default: Option<String>,
 }
@@ -35,7 +36,8 @@ async fn own_columns(connection: &Connection, names: &Names) -> Result<Vec<Colum
                     AND (twin.attname, twin.atttypid) = (own.attname, own.atttypid)
                     AND twin.attidentity = '' AND twin.attgenerated = ''),
             CASE WHEN attidentity = '' AND attgenerated = ''
-                THEN coalesce(pg_get_expr(adbin, adrelid), 'NULL') END
+                THEN coalesce(pg_get_expr(adbin, adrelid), 'NULL') END,
+            attnotnull
         FROM pg_attribute AS own LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
         WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attname <> ALL ($3)";
     let [of_jobs, of_dead] = [JOBS, DEAD].map(|columns| names_of(columns).collect::<Vec<_>>());
@@ -51,6 +53,7 @@ async fn own_columns(connection: &Connection, names: &Names) -> Result<Vec<Colum
             quoted: row.try_get(1)?,
             is_shared: row.try_get(2)?,
             default: row.try_get(3)?,
+            is_required: row.try_get(4)?,
         })
     };
     connection.query(describe, values).await?.into_iter().map(column).collect()
@@ -116,13 +119,18 @@ pub(super) async fn retry(
 ) -> Result<u64, BoxError> {
     check_policies(connection, &names.dead, &["SELECT", "DELETE"]).await?;
     let statement = move_back(names, &own_columns(connection, names).await?);
-    let now = connection.query("SELECT now()", &[]).await?;
-    let began: SystemTime = now.first().ok_or("Postgres gave no time")?.try_get(0)?;
+    // An id column with no sequence has no last value, so none is too high.
+    let start = "SELECT now(), CASE WHEN ids IS NOT NULL THEN coalesce(pg_sequence_last_value(ids::regclass), 0) END
+        FROM pg_get_serial_sequence($1, 'id') AS ids";
+    let start = connection.query(start, &[(&names.jobs, Type::TEXT)]).await?;
+    let start = start.first().ok_or("Postgres gave no time")?;
+    let began: SystemTime = start.try_get(0)?;
+    let last_id = start.try_get::<_, Option<i64>>(1)?.unwrap_or(i64::MAX);
+    let values: Values<'_> =
+        &[(&queue, Type::TEXT), (&began, Type::TIMESTAMPTZ), (&last_id, Type::INT8)];
     let (mut total, mut last_stuck) = (0, None);
     loop {
-        let rows = connection
-            .query(&statement, &[(&queue, Type::TEXT), (&began, Type::TIMESTAMPTZ)])
-            .await?;
+        let rows = connection.query(&statement, values).await?;
         let row = rows.first().ok_or("Postgres gave no count")?;
         let (moved, found): (i64, Option<&str>) = (row.try_get(0)?, row.try_get(1)?);
         total += moved.unsigned_abs();
@@ -139,15 +147,15 @@ pub(super) async fn retry(
 }
 
 /// Rows are chosen by their place, since a table of version 0.2 has no key. A job gets a new id if
-/// another has its own, as after the table was made anew.
+/// another has its own or is yet to get it, as after the table was made anew.
 fn move_back(Names { jobs, dead, .. }: &Names, columns: &[Column]) -> String {
     let (mut listed, mut taken) = (String::new(), String::new());
-    for Column { name, quoted, is_shared, default } in columns {
+    for Column { name, quoted, is_shared, is_required, default } in columns {
         let Some(default) = default else { continue };
-        let otherwise = if *is_shared {
-            format!("coalesce((job).{quoted}, {default})")
-        } else {
-            default.clone()
+        let otherwise = match (is_shared, is_required) {
+            (true, true) => format!("coalesce((job).{quoted}, {default})"),
+            (true, false) => format!("(job).{quoted}"),
+            (false, _) => default.clone(),
         };
         listed += &format!(", {quoted}");
         taken += &format!(
@@ -169,7 +177,7 @@ fn move_back(Names { jobs, dead, .. }: &Names, columns: &[Column]) -> String {
                 AND queue = $1 AND buried_at <= $2 RETURNING *),
         moved AS (
             SELECT tower_drain_row AS job, jsonb_populate_record(NULL::{jobs}, headers -> '{COLUMNS}') AS own,
-                row_number() OVER (PARTITION BY id) = 1
+                row_number() OVER (PARTITION BY id) = 1 AND id <= $3
                     AND NOT EXISTS (SELECT FROM {jobs} AS live WHERE live.id = tower_drain_row.id) AS keeps_id
             FROM gone AS tower_drain_row),
         same_id AS (

@@ -115,18 +115,21 @@ pub(super) struct Claimed {
 impl Claimed {
     pub(super) fn parse(table: &Arc<Table>, token: i64, row: &Row) -> Result<Self, BoxError> {
         let count = |column| row.try_get(column).map(|count: i32| count.max(0).unsigned_abs());
-        Ok(Self {
+        let job = Self {
             table: table.clone(),
-            key: (row.try_get(0)?, token),
-            record: Record { attempts: count(1)?.saturating_sub(1), strikes: count(2)? },
-            payload: row.try_get::<_, Option<Vec<u8>>>(3)?.unwrap_or_default().into(),
-            headers: row.try_get::<_, Option<_>>(4)?.unwrap_or_default(),
+            key: (row.try_get(2)?, token),
+            record: Record { attempts: count(3)?.saturating_sub(1), strikes: count(4)? },
+            payload: Bytes::new(),
+            headers: String::new(),
             has_saved: false.into(),
-        })
+        };
+        job.with_contents(row)
     }
 
-    pub(super) fn with_payload(self, payload: Bytes) -> Self {
-        Self { payload, ..self }
+    /// Takes the payload and the headers from the first two columns.
+    pub(super) fn with_contents(self, row: &Row) -> Result<Self, BoxError> {
+        let payload = row.try_get::<_, Option<Vec<u8>>>(0)?.unwrap_or_default().into();
+        Ok(Self { payload, headers: row.try_get::<_, Option<_>>(1)?.unwrap_or_default(), ..self })
     }
 
     /// Returns `None` if the row has this payload already.

@@ -135,3 +135,33 @@ async fn a_producers_header_sets_no_column_of_a_job_that_comes_back() {
     queue.retry_buried().await.unwrap();
     assert_eq!(fixture.count(&format!("{} WHERE tenant = 'acme'", fixture.queue)).await, 1);
 }
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_job_comes_back_with_no_id_that_a_producer_is_yet_to_get() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    // The table of jobs is younger than the dead one.
+    let fill =
+        "INSERT INTO DEAD (queue, id, payload, attempts, error) VALUES ('JOBS', 2, '', 1, '')";
+    run(&fixture, fill).await;
+    assert_eq!(queue.retry_buried().await.unwrap(), 1);
+    fixture.push(["first", "second"]).await;
+    assert_eq!(fixture.count(&fixture.queue).await, 3);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn a_null_comes_back_unless_its_column_can_no_longer_hold_one() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let add = "ALTER TABLE JOBS ADD free text DEFAULT 'usual', ADD strict text DEFAULT 'usual';
+        ALTER TABLE DEAD ADD free text, ADD strict text;
+        INSERT INTO JOBS (payload, free, strict) VALUES ('job', NULL, NULL)";
+    run(&fixture, add).await;
+    let queue = fixture.connect(fixture.settings()).await.unwrap();
+    bury_next(&queue).await;
+    run(&fixture, "ALTER TABLE JOBS ALTER strict SET NOT NULL").await;
+    queue.retry_buried().await.unwrap();
+    let as_it_was = format!("{} WHERE free IS NULL AND strict = 'usual'", fixture.queue);
+    assert_eq!(fixture.count(&as_it_was).await, 1);
+}

@@ -7,7 +7,7 @@ use tower_drain::worker::{History, LeaseLost, QueueGone, Source};
 use tower_drain_queues::{Message, Queue};
 
 use crate::postgres::run;
-use crate::support::fixture::{Fixture, connect};
+use crate::support::fixture::{Fixture, TRACE, connect};
 use crate::support::relay::{Network, Relay};
 use crate::support::server::{Kind, PASSWORD, Server};
 use crate::support::worker::WorkerProcess;
@@ -216,4 +216,25 @@ async fn a_payload_that_cannot_arrive_in_time_holds_up_no_other_job() {
     // The small job may come again first.
     soon(async { while queue.fetch(2).await.is_ok() {} }).await;
     assert_eq!(fixture.count(&format!("{} WHERE length(payload) > 9", fixture.dead)).await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn headers_that_cannot_arrive_in_time_hold_up_no_other_job() {
+    let fixture = Fixture::new(Kind::Postgres).await;
+    let relay = Relay::to(fixture.server.port).await;
+    let settings = fixture.settings().lease(LEASE).attempts(1);
+    let queue = connect(Kind::Postgres, &url(&[relay.port]), settings).await.unwrap();
+    relay.set(Network::Slow);
+    let large = "jsonb_build_object('note', repeat('x', 30000000))";
+    run(&fixture, &format!("INSERT INTO JOBS (payload, headers) VALUES ('', {large})")).await;
+    fixture.push(["small"]).await;
+    let job = recovered(&queue, 2).await.remove(0);
+    assert_eq!(
+        (&job.payload()[..], job.header("traceparent")),
+        (&b"small"[..], Some(TRACE.into()))
+    );
+    queue.ack(&job).await.unwrap();
+    until(async || queue.fetch(2).await.is_ok() && fixture.count(&fixture.queue).await == 0).await;
+    assert_eq!(fixture.count(&format!("{} WHERE headers ? 'note'", fixture.dead)).await, 1);
 }

@@ -54,7 +54,8 @@ pub struct Server {
     folder: TempDir,
 }
 
-const ERLANG: &str = "-setcookie test -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}";
+const ERLANG: &str =
+    "-setcookie test -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}";
 
 /// Debian keeps the server's programs off the path.
 fn postgres_program(name: &str) -> PathBuf {
