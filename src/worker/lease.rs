@@ -45,7 +45,8 @@ impl Lease {
         let mut last_try = self.granted_at;
         let mut pause = self.period;
         let mut backoff = Backoff::default();
-        loop {
+        // A job whose lease is over must not start, and even a sleep of no length would let it.
+        while !self.is_over() {
             sleep(pause.saturating_sub(last_try.elapsed()).min(self.time_left())).await;
             if self.is_over() {
                 break;

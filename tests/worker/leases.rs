@@ -34,9 +34,22 @@ async fn a_failed_renewal_is_tried_again_soon() {
 
 #[tokio::test(start_paused = true)]
 async fn a_job_that_arrives_with_its_lease_over_never_starts() {
+    // A real clock lies between two ticks, where even a sleep of no length has to wait.
+    tokio::spawn(async {
+        tokio::time::sleep(SECOND * 4).await;
+        tokio::time::advance(SECOND / 10_000).await;
+    });
     let source = LeasedQueue::of([0]);
     source.queue.state().fetch_takes = SECOND * 4;
-    assert!(source.run(1, true, 7.0).await.is_clean());
+    let log = source.queue.clone();
+    let handler = move |_| {
+        let log = log.clone();
+        async move {
+            log.note("settled: started");
+            std::future::pending().await
+        }
+    };
+    assert!(source.run_with(1, handler, 7.0).await.is_clean());
     assert_eq!(settled(&source.queue), ["hook at 8"]);
 }
 
