@@ -119,11 +119,13 @@ pub(super) async fn retry(
 ) -> Result<u64, BoxError> {
     check_policies(connection, &names.dead, &["SELECT", "DELETE"]).await?;
     let statement = move_back(names, &own_columns(connection, names).await?);
-    // An id column with no sequence has no last value, so none is too high.
+    // The last id is null if there is no sequence. Newer servers give that for a missing right too.
     let start = "SELECT now(), CASE WHEN ids IS NOT NULL THEN coalesce(pg_sequence_last_value(ids::regclass), 0) END
-        FROM pg_get_serial_sequence($1, 'id') AS ids";
+        FROM pg_get_serial_sequence($1, 'id') AS ids WHERE has_sequence_privilege(ids, 'SELECT, USAGE') IS NOT FALSE";
     let start = connection.query(start, &[(&names.jobs, Type::TEXT)]).await?;
-    let start = start.first().ok_or("Postgres gave no time")?;
+    let start = start.first().ok_or_else(|| {
+        format!("the user needs SELECT on the sequence that gives {} its ids", names.jobs)
+    })?;
     let began: SystemTime = start.try_get(0)?;
     let last_id = start.try_get::<_, Option<i64>>(1)?.unwrap_or(i64::MAX);
     let values: Values<'_> =

@@ -48,6 +48,9 @@ async fn the_documented_rights_are_enough_and_each_is_needed_at_start_up() {
     assert_eq!(fixture.count("jobs").await, 1);
     let queue = connect(Kind::Postgres, &url("operator:"), fixture.settings()).await.unwrap();
     assert_eq!(queue.retry_buried().await.unwrap(), 1);
+    run(&fixture, "REVOKE SELECT ON SEQUENCE jobs_id_seq FROM operator").await;
+    let error = queue.retry_buried().await.unwrap_err().to_string();
+    assert!(error.contains("needs SELECT on the sequence"), "{error}");
 
     for right in ["SELECT ON jobs", "UPDATE ON jobs", "DELETE ON jobs", "INSERT ON dead"] {
         run(&fixture, &format!("REVOKE {right} FROM worker")).await;
