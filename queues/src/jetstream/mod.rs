@@ -89,14 +89,17 @@ impl JetStream {
     }
 
     async fn receive(&self, room: usize) -> Result<Vec<Received>, BoxError> {
-        let mut pulled = Vec::new();
         let doubt = self.link.doubt().clone();
         if let Some(right) = doubt {
+            let began = Instant::now();
             Box::pin(right.check_is_kept(&self.link)).await?;
             *self.link.doubt() = None;
-            // That may have taken long, and a lease counts from the start of its fetch.
-            return Ok(pulled);
+            // The lease counts from the start of the fetch.
+            if began.elapsed() > self.link.settings.call_timeout() {
+                return Err("NATS was slow to answer after a call that failed".into());
+            }
         }
+        let mut pulled = Vec::new();
         let timeout = self.link.settings.fetch_timeout();
         if let Err(error) = within(timeout, self.pull(room, &mut pulled)).await
             && pulled.is_empty()

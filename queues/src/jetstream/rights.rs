@@ -85,31 +85,48 @@ impl Right {
         }
     }
 
-    async fn check(&self, link: &Link) -> Result<(), BoxError> {
+    /// Returns `None` if the server stays silent.
+    async fn answer(&self, link: &Link) -> Option<Result<(), BoxError>> {
         let began = tokio::time::Instant::now();
         let mut patience = RESEND;
         while began.elapsed() < REPLY_TIMEOUT {
             if let Ok(answer) = timeout(patience, self.ask(link)).await {
-                return answer;
+                return Some(answer);
             }
             patience *= 2;
         }
+        None
+    }
+
+    fn refusal(&self, link: &Link) -> BoxError {
         let subject = self.subject(link);
-        Err(format!("no answer on '{subject}': the user needs permission to publish to it").into())
+        format!("no answer on '{subject}': the user needs permission to publish to it").into()
+    }
+
+    async fn check(&self, link: &Link) -> Result<(), BoxError> {
+        self.answer(link).await.ok_or_else(|| self.refusal(link))?
+    }
+
+    /// Whether the consumer or the stream that would answer is up.
+    async fn has_leader(&self, link: &Link) -> Result<bool, BoxError> {
+        let Link { context, stream, settings, .. } = link;
+        link.check_is_connected()?;
+        let cluster = match self {
+            Self::Pull | Self::Acknowledge => stream.consumer_info(&settings.group).await?.cluster,
+            Self::Read => stream.get_info().await?.cluster,
+            Self::Publish(subject) => {
+                let name = context.stream_by_subject(subject).await?;
+                context.get_stream(name).await?.cached_info().cluster.clone()
+            }
+        };
+        Ok(cluster.is_none_or(|cluster| cluster.leader.is_some()))
     }
 
     /// Tells a right that was taken away from an outage, for a call that had no answer.
     pub(super) async fn check_is_kept(&self, link: &Link) -> Result<(), BoxError> {
-        let has_leader = async || {
-            let info = within(RESEND, link.stream.consumer_info(&link.settings.group)).await;
-            info.is_ok_and(|info| info.cluster.is_none_or(|cluster| cluster.leader.is_some()))
-        };
-        if link.check_is_connected().is_ok()
-            && has_leader().await
-            && let Err(refusal) = self.check(link).await
-            && has_leader().await
-        {
-            return Err(QueueGone::new(refusal).into());
+        let is_up = async || within(RESEND, self.has_leader(link)).await.unwrap_or(false);
+        if is_up().await && self.answer(link).await.is_none() && is_up().await {
+            return Err(QueueGone::new(self.refusal(link)).into());
         }
         Ok(())
     }

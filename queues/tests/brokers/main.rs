@@ -44,8 +44,17 @@ use self::support::fixture::{Fixture, connect};
 /// Fetches until a job comes.
 async fn next(queue: &Queue) -> Message {
     support::soon(async {
+        let mut was_silent = false;
         loop {
-            if let Some(job) = queue.fetch(1).await.unwrap().pop() {
+            let mut jobs = match queue.fetch(1).await {
+                // NATS 2.9 can leave a request unanswered that expires just as a job becomes due.
+                Err(error) if !was_silent && error.to_string().contains("did not answer") => {
+                    was_silent = true;
+                    continue;
+                }
+                jobs => jobs.unwrap(),
+            };
+            if let Some(job) = jobs.pop() {
                 return job;
             }
         }

@@ -13,8 +13,8 @@ use tower_drain_queues::{ConnectError, Message, Queue, Settings};
 
 use crate::next;
 use crate::redis::run;
-use crate::support::fixture::Fixture;
-use crate::support::relay::Relay;
+use crate::support::fixture::{Fixture, connect};
+use crate::support::relay::{Network, Relay};
 use crate::support::server::{Kind, PASSWORD, Server};
 use crate::support::{soon, until};
 
@@ -295,6 +295,28 @@ async fn nats_tells_a_right_that_is_taken_away_from_an_outage() {
     };
     let rights = ["$JS.ACK.jobs", "MSG.NEXT.jobs", "MSG.GET.jobs", "\"jobs\"", "\"dead\""];
     futures_util::future::join_all(rights.map(|right| Box::pin(is_missed(right)))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the broker"]
+async fn nats_takes_no_silent_dead_stream_and_no_outage_for_a_right_that_is_lost_or_kept() {
+    let fixture = Fixture::new(Kind::Nats).await;
+    let relay = Relay::to(fixture.server.port).await;
+    let settings = fixture.settings().lease(Duration::from_secs(4));
+    let queue = connect(Kind::Nats, &Kind::Nats.url(relay.port, ""), settings).await.unwrap();
+    // With a subscriber, the server does not say that no stream is there.
+    let client = async_nats::connect(fixture.url()).await.unwrap();
+    let _subscriber = client.subscribe(fixture.dead.clone()).await.unwrap();
+    client.flush().await.unwrap();
+    fixture.delete(&fixture.dead).await;
+    fixture.push(["first", "second"]).await;
+    queue.fail(&next(&queue).await, &Bury::new("bad").into()).await.unwrap_err();
+    let second = next(&queue).await;
+
+    relay.set(Network::Down);
+    relay.break_connections();
+    queue.ack(&second).await.unwrap_err();
+    assert!(!queue.fetch(1).await.unwrap_err().is::<QueueGone>());
 }
 
 #[tokio::test]
