@@ -42,6 +42,14 @@ async fn a_failing_source_is_retried_with_a_back_off_that_the_signal_ends() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_of_failed_fetches_is_one_failure() {
+    let queue = Queue::of([]);
+    queue.state().failing_fetches = 3;
+    let report = run(&queue, 1, true, 9.0).await;
+    assert_eq!(report.failures().len(), 1, "{report}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn failed_acks_are_retried() {
     let queue = Queue::of([5]);
     queue.state().failing_settles = 3;
@@ -51,9 +59,10 @@ async fn failed_acks_are_retried() {
 
 #[tokio::test(start_paused = true)]
 async fn a_job_that_could_not_be_settled_frees_its_slot_and_makes_the_exit_unclean() {
-    let queue = Queue::of([0, 0]);
+    let (log, queue) = (crate::common::Log::capture(), Queue::of([0, 0]));
     queue.state().failing_settles = 19;
     let report = run(&queue, 1, true, 999.0).await;
+    assert_eq!(log.lines("gave up on settling a job").len(), 1);
     assert_eq!(settled(&queue)[0], "ack 1 at 61.4");
     let failure = &report.failures()[0];
     assert_eq!(

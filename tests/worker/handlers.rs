@@ -2,6 +2,7 @@
 
 use std::future::{Ready, ready};
 
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tower::{ServiceBuilder, service_fn};
 use tower_drain::BoxError;
@@ -47,6 +48,24 @@ async fn fetches_grow_to_the_room_that_there_is() {
     assert!(crate::queue::run(&queue, 40, true, 0.5).await.is_clean());
     let expected = ["fetch 4 at 0", "fetch 8 at 0", "fetch 16 at 0", "fetch 12 at 0"];
     assert_eq!(queue.calls("fetch"), expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_fetch_fills_the_slots_of_jobs_that_end_together() {
+    let (shutdown, queue, turn) = (shutdown(), Queue::of([1; 100]), watch::Sender::new(0));
+    // Each job wakes the one before it, so they end at one time but not in one turn of the runtime.
+    let handler = service_fn(move |job: Job<Task>| {
+        let (id, turn) = (job.0, turn.clone());
+        async move {
+            let progress = work(job, true).await;
+            turn.subscribe().wait_for(|&turn| turn + id >= 3).await?;
+            turn.send_modify(|turn| *turn += 1);
+            progress
+        }
+    });
+    shutdown.worker("jobs", Worker::new(&shutdown.drain(), queue.clone(), handler).concurrency(4));
+    assert!(stop_after(&shutdown, 1.5).await.is_clean());
+    assert_eq!(queue.calls("fetch"), ["fetch 4 at 0", "fetch 4 at 1"]);
 }
 
 #[tokio::test(start_paused = true)]

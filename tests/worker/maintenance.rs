@@ -1,5 +1,5 @@
 use tokio::time::sleep;
-use tower::service_fn;
+use tower::{ServiceBuilder, service_fn};
 use tower_drain::BoxError;
 use tower_drain::worker::{Worker, repeat};
 
@@ -37,6 +37,18 @@ async fn maintenance_waits_for_running_jobs_and_starts_no_others_until_it_ends()
     );
     assert_eq!(queue.calls("fetch"), ["fetch 1 at 0", "fetch 1 at 10"]);
     assert_eq!(queue.calls("settled"), ["settled: ack 0 at 6", "settled: back (1, 1) at 11"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn jobs_that_wait_for_the_handler_go_back_when_maintenance_begins() {
+    let (drain, queue) = (tower_drain::Drain::new(), Queue::of([0; 4]));
+    let handler = ServiceBuilder::new().rate_limit(1, SECOND * 9).service_fn(|job| work(job, true));
+    tokio::spawn(Worker::new(&drain, queue.clone(), handler).concurrency(4).into_future());
+    sleep(SECOND).await;
+    let maintenance = drain.maintenance("test");
+    crate::common::soon(maintenance.idle()).await;
+    let expected = [1, 2, 3].map(|id| format!("settled: back ({id}, 0) at 1"));
+    assert_eq!(queue.calls("settled: back"), expected);
 }
 
 #[tokio::test(start_paused = true)]

@@ -81,6 +81,13 @@ async fn a_postponed_job_goes_back_with_its_progress_and_has_not_failed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn postponed_jobs_are_not_taken_for_an_outage() {
+    let source = LeasedQueue::of([0; 200]);
+    source.run_with(8, |job| fail_with(job, Postpone::new(SECOND)), 0.1).await;
+    assert_eq!(source.queue.calls("settled: postpone").len(), 200);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_source_that_cannot_postpone_retries_the_job() {
     let queue = Queue::of([0]);
     let handler = service_fn(|job| fail_with(job, Postpone::new(SECOND)));
