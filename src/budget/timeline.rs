@@ -79,8 +79,11 @@ impl Timeline {
 
     /// What a stage that has `later` stages after it is told of the stop.
     pub(crate) fn schedule_of(&self, later: u32) -> Schedule {
+        // The load balancer gets half of the longest delay, and the last quarter has to be quiet.
+        let share = |part: f64| self.start + self.delay.max.mul_f64(part);
         Schedule {
             closes_at: Some(self.start + self.delay.min),
+            second_round: Some((share(0.55), share(0.7))),
             closing: Some(self.closing),
             cut_at: self.cut_of(later),
         }

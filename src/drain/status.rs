@@ -209,6 +209,8 @@ pub(crate) use tokio::time::Instant;
 pub(crate) struct Schedule {
     /// The earliest end of the delay.
     pub(crate) closes_at: Option<Instant>,
+    /// Between these two, clients that have connected during the delay are sent away.
+    pub(crate) second_round: Option<(Instant, Instant)>,
     /// How long `Closing` waits for requests that are on their way.
     pub(crate) closing: Option<Duration>,
     pub(crate) cut_at: Option<Instant>,
@@ -238,6 +240,7 @@ impl Schedule {
         }
         Self {
             closes_at: least(self.closes_at, other.closes_at),
+            second_round: least(self.second_round, other.second_round),
             closing: least(self.closing, other.closing),
             cut_at: least(self.cut_at, other.cut_at),
         }

@@ -52,7 +52,7 @@ pub(super) struct Course {
     pub(super) admission: Admission,
     /// The drain was in service at the last decision. If it was not when the connection was made,
     /// the client has probably been sent away once, and the load balancer has sent it back. Sending
-    /// it away again would only make it spin, so it stays until `Closing`.
+    /// it away at once would only make it spin, so it stays until the second round.
     pub(super) was_in_service: bool,
     /// An endless HTTP/2 response has moved since a wait last ran out.
     pub(super) has_moved: bool,
@@ -152,14 +152,19 @@ impl Decision {
     }
 
     /// The first quarter of the delay is left for the load balancer to notice. Clients are gone by
-    /// the last quarter, in which their requests would pass for the balancer's.
+    /// the last quarter, in which their requests would pass for the balancer's. A slower balancer
+    /// sends some back, and they go in a second round. Those that come back again stay until `Closing`.
     fn plan_retirement(&mut self, facts: &Facts) {
         let course = &mut self.course;
         course.was_in_service |= facts.status.is_in_service();
-        let Some(delay) = facts.delay().filter(|_| course.was_in_service) else { return };
-        course.was_in_service = false;
-        let at = facts.now + delay / 4 + scatter(delay / 4, facts.number);
-        let by = at + delay / 5;
+        let Some(delay) = facts.delay() else { return };
+        let (at, by) = if std::mem::take(&mut course.was_in_service) {
+            let at = facts.now + delay / 4 + scatter(delay / 4, facts.number);
+            (at, at + delay / 5)
+        } else {
+            let Some((from, to)) = facts.second_round() else { return };
+            (from + scatter((to - from) / 2, facts.number), to)
+        };
         course.retirement = match course.retirement {
             Retirement::Unplanned => Retirement::Planned(at, by),
             Retirement::Planned(from, to) => Retirement::Planned(at.min(from), by.min(to)),

@@ -116,6 +116,12 @@ impl Facts {
         closes_at.map(|at| at.saturating_duration_since(self.now)).or(in_maintenance)
     }
 
+    /// The second round of sending clients away, if it has yet to begin.
+    pub(super) fn second_round(&self) -> Option<(Instant, Instant)> {
+        let is_stopping = self.status.reached(Phase::LameDuck);
+        self.schedule.second_round.filter(|&(from, _)| is_stopping && self.now < from)
+    }
+
     /// How long the client may stay as it is, or `None` if there is no limit.
     pub(super) fn time_allowed(&self, was_told_to_go: bool) -> Option<Duration> {
         let (status, activity, wait) = (self.status, self.activity(), peer_wait(&self.schedule));

@@ -66,3 +66,15 @@ async fn a_client_that_is_never_quiet_is_still_sent_away_before_the_port_closes(
     frames::next(&mut client, frames::GOAWAY).await.unwrap();
     assert_eq!(rig.drain.phase(), Phase::LameDuck);
 }
+
+/// A balancer of connections cannot move it, so its calls would pass for traffic that still arrives.
+#[tokio::test]
+async fn a_client_that_was_sent_back_in_the_delay_is_sent_away_again_before_its_last_quarter() {
+    let rig = Rig::start(PLAIN, with_long_delay()).await;
+    rig.stop_until(Phase::LameDuck).await;
+    skip(&rig, ms(500_000)).await;
+    let client = calling(&rig).await;
+    skip(&rig, ms(150_000)).await;
+    expect_answer_and_then_goaway(&rig, client).await;
+    assert_eq!(rig.drain.phase(), Phase::LameDuck);
+}

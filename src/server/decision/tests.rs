@@ -231,10 +231,17 @@ fn every_client_is_sent_away_between_the_first_quarter_of_the_delay_and_the_last
 }
 
 #[test]
-fn a_connection_that_was_made_in_the_delay_stays_until_closing() {
-    let facts = idle(at(Phase::LameDuck)).over(Protocol::Http2);
-    let decision = Decision::new(Course::default(), &facts).unwrap();
-    assert_eq!((decision.course.retirement, decision.wake_at), (Retirement::Unplanned, None));
+fn a_connection_that_was_made_in_the_delay_stays_until_the_second_round_or_else_until_closing() {
+    let mut facts = idle(at(Phase::LameDuck)).over(Protocol::Http2);
+    let (from, to) = (facts.now + DELAY, facts.now + DELAY * 2);
+    facts.schedule.second_round = Some((from, to));
+    let plan = |facts| Decision::new(Course::default(), &facts).unwrap().course.retirement;
+    for number in 0..1000 {
+        let Retirement::Planned(at, by) = plan(Facts { number, ..facts }) else { panic!() };
+        assert!(from <= at && at <= from + DELAY / 2 && by == to);
+    }
+    assert_eq!(plan(Facts { now: from, ..facts }), Retirement::Unplanned);
+    assert_eq!(plan(Facts { status: at(Phase::Serving), ..facts }), Retirement::Unplanned);
 }
 
 /// Every status and protocol, with each set of debts.
