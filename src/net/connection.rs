@@ -99,7 +99,7 @@ impl<IO: AsyncRead + AsyncWrite + Send + Unpin + 'static> AsyncRead for Connecti
         let result = Pin::new(&mut *io).poll_read(cx, buf);
         lifecycle.traffic.wants_input = result.is_pending();
         if buf.filled().len() > before {
-            lifecycle.note_input(&buf.filled()[before..]);
+            lifecycle.note_input(&mut buf.filled_mut()[before..]);
         }
         lifecycle.after(Side::Read, cx, io)?;
         result
@@ -257,7 +257,7 @@ impl Lifecycle {
     }
 
     #[inline]
-    fn note_input(&mut self, input: &[u8]) {
+    fn note_input(&mut self, input: &mut [u8]) {
         self.traffic.read += input.len() as u64;
         self.traffic.has_read_since_writing = true;
         // An HTTP/1 connection that has had a request holds the drain already, until a stop.
@@ -267,7 +267,10 @@ impl Lifecycle {
     }
 
     #[inline(never)]
-    fn follow_input(&mut self, input: &[u8]) {
+    fn follow_input(&mut self, input: &mut [u8]) {
+        if let Wire::Http2(http2) = &mut self.traffic.wire {
+            http2.screen(input);
+        }
         self.traffic.wire.read(input);
         if let Wire::Http1 | Wire::Http2(_) = self.traffic.wire {
             self.uncounted.hold(self.link.state());

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::IoSlice;
 
 use crate::http::FITS_A_WINDOW;
+use crate::socket::farewell::Farewell;
 use crate::socket::frames::{
     DATA, END_STREAM, Frame, GOAWAY, HEADERS, LOW_BITS, Parser, RST_STREAM, SETTINGS, WINDOW_UPDATE,
 };
@@ -16,6 +17,7 @@ pub(super) struct Http2 {
     input: Parser,
     output: Parser,
     streams: Streams,
+    farewell: Farewell,
 }
 
 /// Windows are kept as their difference from the protocol's default.
@@ -49,6 +51,10 @@ enum Response {
 }
 
 impl Http2 {
+    pub(super) fn screen(&mut self, input: &mut [u8]) {
+        self.farewell.screen(input, &self.input, self.streams.last_opened);
+    }
+
     pub(super) fn read(&mut self, input: &[u8]) {
         self.input.feed(input, |frame, field| self.streams.received(frame, field));
     }
@@ -59,6 +65,7 @@ impl Http2 {
         let mut is_response = false;
         self.output.feed_written(bufs, count, |frame, field| {
             is_response |= frame.kind <= HEADERS && frame.stream <= self.streams.last_owed();
+            self.farewell.sent(frame, field);
             self.streams.sent(frame, field);
         });
         is_response

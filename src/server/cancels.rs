@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use super::io::Wire;
+use crate::socket::farewell::Farewell;
 use crate::socket::frames::{END_STREAM, Frame, HEADERS, Parser, RST_STREAM};
 
 /// A stream can still be cancelled until this many others have ended after it.
@@ -19,21 +20,26 @@ pub(super) struct Cancels {
     input: Parser,
     output: Parser,
     streams: Streams,
+    farewell: Farewell,
 }
 
 impl Cancels {
     pub(super) fn new() -> Box<Self> {
         let (input, output) = (Parser::before_preface(), Parser::default());
-        Box::new(Self { input, output, streams: Streams::default() })
+        Box::new(Self { input, output, streams: Streams::default(), farewell: Farewell::NotBegun })
     }
 
-    pub(super) fn read(&mut self, input: &[u8], wire: &Wire) {
+    pub(super) fn read(&mut self, input: &mut [u8], wire: &Wire) {
+        self.farewell.screen(input, &self.input, self.streams.last_opened);
         self.input.feed(input, |frame, _| self.streams.received(frame));
         self.tell(wire);
     }
 
     pub(super) fn write(&mut self, bufs: &[IoSlice<'_>], count: usize) {
-        self.output.feed_written(bufs, count, |frame, _| self.streams.sent(frame));
+        self.output.feed_written(bufs, count, |frame, field| {
+            self.farewell.sent(frame, field);
+            self.streams.sent(frame);
+        });
     }
 
     /// Only now is the end of a stream sure to be past TLS, and on the wire.

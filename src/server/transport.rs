@@ -75,7 +75,7 @@ impl AsyncRead for Transport {
         } else {
             ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
         }
-        let (Self { io, cancels, .. }, input) = (&mut *self, &buf.filled()[before..]);
+        let (Self { io, cancels, .. }, input) = (&mut *self, &mut buf.filled_mut()[before..]);
         if let Some(cancels) = cancels {
             cancels.read(input, &io.wire);
         } else if input.iter().any(|byte| !matches!(byte, b'\r' | b'\n')) {

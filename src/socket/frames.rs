@@ -6,9 +6,11 @@ pub(crate) const DATA: u8 = 0;
 pub(crate) const HEADERS: u8 = 1;
 pub(crate) const RST_STREAM: u8 = 3;
 pub(crate) const SETTINGS: u8 = 4;
+pub(crate) const PING: u8 = 6;
 pub(crate) const GOAWAY: u8 = 7;
 pub(crate) const WINDOW_UPDATE: u8 = 8;
 pub(crate) const END_STREAM: u8 = 1;
+pub(crate) const ACK: u8 = 1;
 /// Stream ids and window increments have 31 bits.
 pub(crate) const LOW_BITS: u32 = u32::MAX >> 1;
 const HEADER: u32 = 9;
@@ -22,6 +24,9 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
+    /// Where a header has its kind.
+    pub(crate) const KIND_AT: usize = 3;
+
     #[inline]
     fn new([a, b, c, kind, flags, stream @ ..]: [u8; HEADER as usize]) -> Self {
         let (length, stream) = (u32::from_be_bytes([0, a, b, c]), u32::from_be_bytes(stream));
@@ -30,11 +35,11 @@ impl Frame {
 
     #[inline]
     fn has_fields(self) -> bool {
-        matches!(self.kind, SETTINGS | GOAWAY | WINDOW_UPDATE)
+        matches!(self.kind, SETTINGS | PING | GOAWAY | WINDOW_UPDATE)
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Parser {
     /// The last bytes, which hold the header or the field that is being read.
     recent: u128,
@@ -71,6 +76,17 @@ impl Parser {
         }
     }
 
+    /// The frame that begins here, if `bytes` has all of its header.
+    pub(crate) fn frame_at_start_of(&self, bytes: &[u8]) -> Option<Frame> {
+        bytes.first_chunk().filter(|_| self.offset == 0).copied().map(Frame::new)
+    }
+
+    /// The bytes to the end of the header or the payload that is being read. It is never zero.
+    pub(crate) fn left_of_part(&self) -> usize {
+        let end = if self.offset < HEADER { HEADER } else { HEADER + self.frame.length };
+        (end - self.offset) as usize
+    }
+
     /// Feeds the first `count` bytes of `bufs`.
     #[inline]
     pub(crate) fn feed_written(
@@ -96,6 +112,7 @@ impl Parser {
                 return Some(self.recent as u64 & (u64::MAX >> 16));
             }
             (WINDOW_UPDATE | GOAWAY, 4) => return Some((self.recent as u32).into()),
+            (PING, 8) => return Some(self.recent as u64),
             _ => {}
         }
         None
@@ -108,14 +125,16 @@ mod tests {
 
     #[test]
     fn frames_and_fields_are_found_wherever_the_bytes_are_split() {
-        let frames = [(DATA, 0), (SETTINGS, 12), (HEADERS, 30), (GOAWAY, 9), (6, 8), (SETTINGS, 0)];
+        let frames =
+            [(DATA, 0), (SETTINGS, 12), (HEADERS, 30), (GOAWAY, 9), (PING, 8), (SETTINGS, 0)];
         let bytes = frames.map(|(kind, length)| {
             [&[0, 0, length, kind, 0, 0x80, 0, 0, length][..], &vec![1; length.into()]].concat()
         });
         let bytes = [super::super::HTTP2_PREFACE, &bytes.concat()].concat();
         let (setting, last) = (Some(0x0101_0101_0101), Some(0x0101_0101));
         let fields = [(12, setting), (12, setting), (12, None), (30, None), (9, last), (9, None)];
-        let expected = [&[(0, None); 2][..], &fields, &[(8, None), (0, None)]].concat();
+        let ping = [(8, Some(0x0101_0101_0101_0101)), (8, None)];
+        let expected = [&[(0, None); 2][..], &fields, &ping, &[(0, None)]].concat();
         for size in 1..=bytes.len() {
             let (mut parser, mut found) = (Parser::before_preface(), Vec::new());
             for part in bytes.chunks(size) {

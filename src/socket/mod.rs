@@ -1,6 +1,7 @@
 //! What any server has to do with a socket so that closing it loses nothing.
 
 pub(crate) mod accept;
+pub(crate) mod farewell;
 pub(crate) mod frames;
 pub(crate) mod kernel;
 pub(crate) mod linger;

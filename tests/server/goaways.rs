@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower_drain::{Budget, Phase};
 
 use crate::common::client::{PREFACE, frames};
-use crate::rig::{Io, PLAIN, Rig, ms};
+use crate::rig::{Io, Kind, PLAIN, Rig, ms, on_both};
 
 fn with_long_delay() -> Budget {
     Budget::new().grace(ms(4_000_000)).delay(ms(1_000_000))
@@ -77,4 +77,25 @@ async fn a_client_that_was_sent_back_in_the_delay_is_sent_away_again_before_its_
     skip(&rig, ms(150_000)).await;
     expect_answer_and_then_goaway(&rig, client).await;
     assert_eq!(rig.drain.phase(), Phase::LameDuck);
+}
+
+/// gRPC's C core answers the ping ahead of a call that it has begun, and gives each call a window.
+#[tokio::test]
+async fn a_call_that_misses_the_last_goaway_takes_no_other_with_it() {
+    on_both([Kind::Own, Kind::Axum], 40, async |rig| {
+        let mut client = calling(&rig).await;
+        rig.stop_until(Phase::Closing).await;
+        frames::next(&mut client, frames::GOAWAY).await.unwrap();
+        let ping = frames::next(&mut client, frames::PING).await.unwrap();
+        let window = frames::frame(frames::WINDOW_UPDATE, 0, 5, &[0, 0, 0, 5]);
+        let late = [frames::frame(frames::PING, 1, 0, &ping), frames::get(5, "/"), window];
+        client.write_all(&late.concat()).await.unwrap();
+        let last = frames::next(&mut client, frames::GOAWAY).await.unwrap();
+        assert_eq!(last, [0, 0, 0, 3, 0, 0, 0, 0]);
+        rig.release();
+        assert_eq!(frames::next(&mut client, frames::HEADERS).await.unwrap()[0], frames::OK);
+        drop(client);
+        rig.expect_clean().await;
+    })
+    .await;
 }
