@@ -244,6 +244,7 @@ impl Lifecycle {
 
 #[cfg(all(test, unix))]
 mod tests {
+    use std::task::Waker;
     use std::time::Duration;
 
     use futures_util::FutureExt;
@@ -295,6 +296,30 @@ mod tests {
             lifecycle.note_output();
         }
         assert!(lifecycle.wire.is_blocked() && lifecycle.output.unflushed.is_none());
+    }
+
+    #[tokio::test]
+    async fn what_another_task_did_during_a_poll_takes_one_more() {
+        for flag in [Flag::Queued, Flag::Abandoned] {
+            let (mut lifecycle, ..) = connect(&Drain::new(), Protocol::Http2);
+            lifecycle.debts.set(flag);
+            assert_eq!(lifecycle.step(&mut Context::from_waker(Waker::noop())), Step::PollAgain);
+        }
+    }
+
+    #[tokio::test]
+    async fn output_stays_owed_when_a_connection_ends_unless_the_cut_has_reported_it() {
+        for (is_cut, owed) in [(false, 5), (true, 0)] {
+            let drain = Drain::new();
+            let (mut lifecycle, ..) = connect(&drain, Protocol::Http2);
+            let _request = Token::new(&lifecycle.debts, Debt::Request);
+            lifecycle.output.owed = 5;
+            is_cut.then(|| drain.cut());
+            let facts = lifecycle.facts(drain.state().status());
+            let end = Decision { step: Step::End, ..Decision::default() };
+            lifecycle.act(end, &facts, &mut Context::from_waker(Waker::noop()));
+            assert_eq!(lifecycle.owed(), owed);
+        }
     }
 
     #[tokio::test]

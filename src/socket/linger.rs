@@ -251,6 +251,31 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_reader_that_has_stalled_is_looked_at_less_often_and_then_counts_as_stopped() {
+        let (drain, backlog) = (Drain::new(), Some(Backlog { unsent: 0, unacknowledged: 1 }));
+        let output = Output { backlog, ..Output::new() };
+        tokio::time::advance(Duration::from_millis(400)).await;
+        assert_eq!(output.next_look(), Instant::now() + Duration::from_millis(200));
+        assert!(output.is_moving(drain.state()));
+        tokio::time::advance(Duration::from_secs(2)).await;
+        assert!(!output.is_moving(drain.state()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_upload_that_goes_on_after_its_response_is_discarded_for_four_seconds() {
+        let (drain, start) = (Drain::new(), Instant::now());
+        let (mut server, mut client) = tokio::io::duplex(64);
+        tokio::spawn(async move {
+            while client.write_all(b".").await.is_ok() {
+                tokio::time::sleep(Duration::from_millis(300)).await;
+            }
+        });
+        let linger = Linger { expects_input: true, ..owing(0, After::Response) };
+        linger.run(&mut server, drain.state()).await;
+        assert_eq!(start.elapsed(), Duration::from_secs(4));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn the_client_gets_a_fin_and_more_time_after_a_bulk_of_frames() {
         for (owed, seconds) in [(BULK - 1, 1), (BULK, 2)] {
             let (drain, start) = (Drain::new(), Instant::now());
