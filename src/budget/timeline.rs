@@ -14,6 +14,8 @@ use crate::drain::Schedule;
 pub(crate) struct Timeline {
     pub(crate) start: Instant,
     pub(crate) delay: Delay,
+    /// A child knows only the shortest delay, so it is told when the second round of clients goes.
+    parents_second_round: Option<(Instant, Instant)>,
     pub(crate) closing: Duration,
     checkpoint: Duration,
     pub(crate) patience: Patience,
@@ -34,6 +36,7 @@ impl Timeline {
         let mut timeline = Self {
             start,
             delay: plan.delay,
+            parents_second_round: None,
             closing: plan.closing,
             checkpoint: plan.checkpoint,
             patience: plan.patience,
@@ -66,6 +69,7 @@ impl Timeline {
         Self {
             start: self.start,
             delay: delay.map_or(self.delay, Delay::exact),
+            parents_second_round: parent.second_round,
             closing: parent.closing_window(),
             // The parent tells the work when to checkpoint.
             checkpoint: Duration::ZERO,
@@ -83,7 +87,7 @@ impl Timeline {
         let share = |part: f64| self.start + self.delay.max.mul_f64(part);
         Schedule {
             closes_at: Some(self.start + self.delay.min),
-            second_round: Some((share(0.55), share(0.7))),
+            second_round: self.parents_second_round.or(Some((share(0.55), share(0.7)))),
             closing: Some(self.closing),
             cut_at: self.cut_of(later),
         }
@@ -148,6 +152,16 @@ mod tests {
             3 => (0..400_u64).prop_map(Duration::from_secs),
             1 => any::<u64>().prop_map(Duration::from_nanos),
         ]
+    }
+
+    #[test]
+    fn the_second_round_follows_the_longest_delay_and_a_child_keeps_to_its_parents() {
+        let (plan, start) = (Plan::new(&Budget::new()).unwrap(), Instant::now());
+        let timeline = Timeline::new(&plan, start, Duration::ZERO, 1);
+        let parent = timeline.schedule_of(0);
+        let (from, to) = parent.second_round.unwrap();
+        assert!(start + plan.delay.max / 2 < from && to < start + plan.delay.max * 3 / 4);
+        assert_eq!(timeline.following(parent).schedule_of(0).second_round, parent.second_round);
     }
 
     proptest! {

@@ -34,3 +34,16 @@ async fn stuck_stages_leave_time_for_the_next_under_the_one_deadline() {
     assert_eq!(events.all().await, ["first at 19", "second at 22", "third at 25"]);
     assert!(report.cut().len() == 3 && report.elapsed() < seconds(25.1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_that_is_slow_to_heed_its_cut_still_has_the_next_stage_for_a_moment() {
+    let (shutdown, events) = (shutdown(), Events::new());
+    events.watch("second", &shutdown.stage("second"), Phase::LameDuck);
+    let guard = shutdown.drain().admit().unwrap();
+    tokio::spawn(async move {
+        tokio::time::sleep(seconds(22.5)).await;
+        drop(guard);
+    });
+    assert_eq!(stop(&shutdown).await.cut().len(), 1);
+    assert_eq!(events.all().await, ["second at 22.5"]);
+}

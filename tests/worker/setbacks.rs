@@ -83,7 +83,7 @@ async fn a_postponed_job_goes_back_with_its_progress_and_has_not_failed() {
 #[tokio::test(start_paused = true)]
 async fn postponed_jobs_are_not_taken_for_an_outage() {
     let source = LeasedQueue::of([0; 200]);
-    source.run_with(8, |job| fail_with(job, Postpone::new(SECOND)), 0.1).await;
+    assert!(source.run_with(8, |job| fail_with(job, Postpone::new(SECOND)), 0.1).await.is_clean());
     assert_eq!(source.queue.calls("settled: postpone").len(), 200);
 }
 
