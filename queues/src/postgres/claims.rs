@@ -84,8 +84,7 @@ impl Claims {
             Lane::New => &self.claim_new,
             Lane::Returned => &self.claim_returned,
         };
-        // The server gives up on a statement at nine tenths of the time.
-        let late = Instant::now() + self.table.settings.fetch_timeout() * 9 / 10;
+        let late = Instant::now() + self.connection.statement_timeout();
         let rows = self.connection.query(statement, values).await;
         self.was_late[lane as usize] = rows.is_err() && Instant::now() >= late;
         let rows = rows?;

@@ -17,6 +17,9 @@ use crate::broker::{millis, within};
 
 pub(super) type Values<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 
+/// The server gives up on a statement after this many tenths of the timeout.
+const STATEMENT_TENTHS: u32 = 9;
+
 /// It runs one transaction at a time, because a pooler may switch servers between any two.
 pub(super) struct Connection {
     hosts: Arc<Hosts>,
@@ -37,6 +40,11 @@ impl Connection {
 
     pub(super) fn is_broken(&self) -> bool {
         self.is_broken.load(Relaxed)
+    }
+
+    /// How long the server lets a statement of [`query`](Self::query) run.
+    pub(super) fn statement_timeout(&self) -> Duration {
+        self.timeout * STATEMENT_TENTHS / 10
     }
 
     /// Connects, unless it is connected.
@@ -109,7 +117,7 @@ fn begin(timeout: Duration) -> String {
         "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {}; \
          SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
         tenth * 8,
-        tenth * 9,
+        tenth * u64::from(STATEMENT_TENTHS),
         tenth * 10,
     )
 }
